@@ -1,0 +1,1 @@
+"""Keys, sealing and the protection schemes. The only package that imports `cryptography`."""
