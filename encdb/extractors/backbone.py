@@ -32,7 +32,7 @@ class Backbone:
         assert config is not None
         self.name, self.size, self._config = name, size, config
         self.file = _in_folder(name, Path(weights)) if weights else _from_hub(name, config.hf_hub_id)
-        self.device = _device()
+        self.device = pick_device()
         self.dtype = _precision(self.device)
 
     def fingerprint(self) -> str:
@@ -71,8 +71,8 @@ def _precision(device: torch.device) -> torch.dtype:
     return getattr(torch, name)
 
 
-def _device() -> torch.device:
-    if not (name := os.environ.get("ENCDB_DEVICE")):
+def pick_device(name: str | None = None) -> torch.device:
+    if not (name := name or os.environ.get("ENCDB_DEVICE")):
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
         return torch.empty(0, device=name).device
