@@ -1,0 +1,168 @@
+"""ViT-EIR and HybridEnc on Corel-10k, and the speed of their ciphers.
+
+Training is slow, so each run's vectors, which `HostModel` extracts from scrambled photos, are cached. The report
+stores them in a sealed database and searches it. It trains what is missing only where that takes minutes.
+"""
+
+import argparse
+import csv
+import json
+import re
+import tempfile
+import time
+import timeit
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import encdb
+from bench import corel
+from bench.datasets import CACHE
+from encdb.crypto.perceptual import BlockScramble, HybridCipher
+from encdb.extractors import scrambled
+from encdb.extractors.pipeline import batches, cores
+
+FOLDER = CACHE / "scrambled"
+VIT, HYBRID = "vit-eir", "hybrid-densenet"
+DEPTHS = {VIT: (1, 10, 20, 80), HYBRID: (20, 100)}
+
+# Name: preset, options of `train`, and the paper's precision at each depth.
+RUNS: dict[str, tuple[str, dict[str, Any], tuple[float, ...]]] = {
+    "vit-cpu": (VIT, {"device": "cpu"}, (0.675, 0.645, 0.631, 0.553)),
+    "vit-4": (VIT, {"grid": 2}, (0.584, 0.543, 0.521, 0.421)),
+    "vit-16": (VIT, {"grid": 4}, (0.621, 0.582, 0.559, 0.458)),
+    "vit-64": (VIT, {"grid": 8}, (0.675, 0.645, 0.631, 0.553)),
+    "vit-256": (VIT, {"grid": 16}, (0.668, 0.628, 0.611, 0.525)),
+    "vit-1024": (VIT, {"grid": 32}, ()),
+    "vit-pretrained": (VIT, {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}, ()),
+    "hybrid": (HYBRID, {}, (0.683, 0.441)),
+    "hybrid-unchanged": (HYBRID, {"inverted": False}, (0.679, 0.439)),
+    "raw-all": (HYBRID, {"raw": True}, (0.683, 0.441)),
+    "raw-channel": (HYBRID, {"raw": True, "steps": "channel"}, (0.924, 0.695)),
+    "raw-bit": (HYBRID, {"raw": True, "steps": "bit"}, (0.782, 0.527)),
+    "raw-zigzag": (HYBRID, {"raw": True, "steps": "zigzag"}, (0.785, 0.499)),
+}
+
+
+def split(preset: str, data: Path) -> corel.Corel:
+    """Each paper's own: 8:2 for ViT-EIR and 7:3 for HybridEnc. Queries are neither trained on nor stored."""
+    photos = corel.load("corel10k", data)
+    if preset == VIT:
+        return photos
+    rng, classes = np.random.default_rng(0), np.unique(photos.labels)
+    queries = np.sort(np.concatenate([rng.choice(np.flatnonzero(photos.labels == c), 30, False) for c in classes]))
+    return replace(photos, stored=np.setdiff1d(np.arange(len(photos.paths)), queries), queries=queries)
+
+
+def train(name: str, data: Path) -> None:
+    """Train one run, pass every photo from client to host, and cache the vectors."""
+    preset, options, _ = RUNS[name]
+    photos = split(preset, data)
+    key = encdb.Key.from_bytes(bytes(range(32)))
+    with tempfile.TemporaryDirectory() as scratch:
+        labels, model = Path(scratch, "labels.csv"), Path(scratch, "model.safetensors")
+        with labels.open("w", newline="") as file:
+            csv.writer(file).writerows((photos.paths[row].name, photos.labels[row]) for row in photos.stored)
+        wall, cpu = time.perf_counter(), time.process_time()
+        client = scrambled.train(data / photos.name, model, key, preset=preset, labels=labels, progress=_log, **options)
+        facts = {"seconds": time.perf_counter() - wall, "cpu_seconds": time.process_time() - cpu}
+        host = scrambled.HostModel.load(model, options.get("device"))
+    images = (client.scramble(path, row) for row, path in enumerate(photos.paths))
+    vectors = np.concatenate([host.extract(batch) for batch in batches(images, 256)])
+    on_gpu = next(host.network.parameters()).is_cuda
+    facts |= _cost(host, client.scramble(photos.paths[0]))
+    facts["hardware"] = torch.cuda.get_device_name() if on_gpu else _processor()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    np.savez(FOLDER / f"{name}.npz", vectors=vectors, facts=json.dumps(facts))
+
+
+def _log(progress: scrambled.Progress) -> None:
+    if progress.step * progress.epochs == progress.steps * progress.epoch:
+        print(f"epoch {progress.epoch}/{progress.epochs}, loss {progress.loss:.2f}", flush=True)
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else 'CPU'}, {min(cores(), torch.get_num_threads())} thread(s)"
+
+
+def _cost(host: scrambled.HostModel, image: np.ndarray) -> dict[str, Any]:
+    """A multiply-add counts as two FLOPs. The plain form of attention is the one whose products torch counts."""
+    network = host.network.cpu()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        network(torch.from_numpy(network.read(image)[None]))
+    return {"parameters": sum(each.numel() for each in network.parameters()), "flops": counter.get_total_flops()}
+
+
+def precisions(photos: corel.Corel, vectors: np.ndarray, depths: tuple[int, ...]) -> list[float]:
+    """Through a sealed database at its default `probes`."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        encdb.create(Path(scratch, "db"), encdb.Key.generate(), dim=vectors.shape[1]) as db,
+    ):
+        db.insert(photos.stored.tolist(), vectors[photos.stored])
+        found = db.search_many(db.trapdoors(vectors[photos.queries]), k=max(depths))
+        ids = [list(found.ids[row]) for row in range(len(photos.queries))]
+    return [photos.precision(ids, k) for k in depths]
+
+
+def report_retrieval(preset: str, data: Path) -> None:
+    depths, photos = DEPTHS[preset], split(preset, data)
+    print(f"\n## {preset} on Corel-10k: {len(photos.stored):,} stored, {len(photos.queries):,} queries (paper)\n")
+    print(f"| Run | {' | '.join(f'P@{k}' for k in depths)} | Parameters | MFLOPs | Training | Hardware |")
+    print("|" + " --- |" * (len(depths) + 5))
+    for name, (_, _, paper) in ((name, run) for name, run in RUNS.items() if run[0] == preset):
+        if not (file := FOLDER / f"{name}.npz").exists():
+            print(f"| {name} | not trained: `python -m bench.scrambled {name}` |")
+            continue
+        with np.load(file) as saved:
+            measured, facts = precisions(photos, saved["vectors"], depths), json.loads(str(saved["facts"]))
+        cells = [f"{value:.3f}" + (f" ({paper[at]:.3f})" if paper else "") for at, value in enumerate(measured)]
+        cells += [f"{facts['parameters'] / 1e6:.2f} M", f"{facts['flops'] / 1e6:,.0f}"]
+        cells += [f"{facts['seconds']:.0f} s ({facts['cpu_seconds']:.0f} s of CPU)", facts["hardware"]]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def report_ciphers() -> None:
+    print("\n## Encrypting one photo, key set-up included, on one thread\n")
+    print("| Size | BlockScramble | HybridCipher |\n| --- | --- | --- |")
+    key = encdb.Key.generate()
+    ciphers = (lambda pixels: BlockScramble(key).encrypt(pixels, 0), lambda pixels: HybridCipher(key).encrypt(pixels))
+    for width, height in ((384, 256), (1536, 1024), (4000, 3000)):
+        pixels = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+        times = [np.median(timeit.repeat(partial(encrypt, pixels), number=1, repeat=9)) for encrypt in ciphers]
+        cells = (f"{each * 1e3:.1f} ms ({each * 1e9 / (width * height):.0f} ns a pixel)" for each in times)
+        print(f"| {width} x {height} | {' | '.join(cells)} |")
+
+
+def report(data: Path) -> None:
+    for name in RUNS if torch.cuda.is_available() else ["vit-cpu"]:
+        if not (FOLDER / f"{name}.npz").exists():
+            print(f"(training {name}, once)", flush=True)
+            train(name, data)
+    report_ciphers()
+    for preset in DEPTHS:
+        report_retrieval(preset, data)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", help=f"train these anew, and print no report: {', '.join(RUNS)}")
+    parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    options = parser.parse_args(arguments)
+    if unknown := set(options.runs) - set(RUNS):
+        parser.error(f"unknown run {unknown.pop()}")
+    for name in options.runs:
+        train(name, options.data)
+    if not options.runs:
+        report(options.data)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""The two networks that run on scrambled photos."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from encdb.crypto.perceptual import block_histograms, uncolour, unzigzag
+from encdb.errors import ExtractorError
+from encdb.extractors.backbone import Backbone
+from encdb.extras import needs
+
+with needs("vision", "a model of scrambled photos"):
+    import timm
+    import torch
+    from timm.models.densenet import DenseNet
+    from timm.models.vision_transformer import VisionTransformer
+    from torch import nn
+    from torchvision.models.mobilenetv2 import InvertedResidual
+
+SMALL = "small"
+BINS = 64
+SMALL_VIT: dict[str, Any] = {"embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
+SMALL_DENSENET: dict[str, Any] = {"growth_rate": 16, "block_config": (2, 4, 4, 4)}
+TRAINING_BLOCKS_PER_GRID = 3
+
+Encrypt = Callable[[np.ndarray], np.ndarray]
+
+
+class Network(nn.Module):
+    """Scrambled pixels to a unit vector. `pretrained` is None for random weights, or "" for the hub's, or a folder."""
+
+    def __init__(self, size: int, dim: int) -> None:
+        super().__init__()
+        self.size, self.dim = size, dim
+        #: Parameters that start from pretrained values, and so learn more slowly.
+        self.inherited: set[nn.Parameter] = set()
+
+    def read(self, scrambled: np.ndarray) -> np.ndarray:
+        """The input of `forward` for one scrambled photo. It needs no key."""
+        raise NotImplementedError
+
+    def example(self, plain: np.ndarray, encrypt: Encrypt, rng: np.random.Generator) -> np.ndarray:
+        """A training input from a crop of a plain photo. Two examples may be spliced along their first axis."""
+        raise NotImplementedError
+
+    def vectors(self, scrambled: Iterable[np.ndarray]) -> np.ndarray:
+        inputs = torch.from_numpy(np.stack([self.read(pixels) for pixels in scrambled]))
+        with torch.inference_mode():
+            return self(inputs.to(next(self.parameters()).device)).cpu().numpy()
+
+    def _backbone(self, name: str, kind: type, small: dict[str, Any], pretrained: str | None) -> Any:
+        if name == SMALL:
+            return kind(num_classes=0, **small)
+        # A name with a source, such as "hf-hub:...", would let a model file make the host fetch from anywhere.
+        if ":" in name or not timm.is_model(name):
+            raise ExtractorError(f"the backbone is {SMALL!r} or the name of a timm {kind.__name__}, not {name!r}")
+        with torch.device("meta"):
+            if type(timm.create_model(name.partition(".")[0])) is not kind:
+                raise ExtractorError(f"the backbone must be a {kind.__name__}, and {name} is not one")
+        if pretrained is None:
+            return timm.create_model(name, num_classes=0)
+        overlay = {"file": str(Backbone(name, self.size, pretrained).file), "custom_load": False}
+        model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0)
+        self.inherited = set(model.parameters())
+        return model
+
+
+class Projection(nn.Sequential):
+    def __init__(self, width: int, dim: int) -> None:
+        super().__init__(nn.Linear(width, dim, bias=False), nn.BatchNorm1d(dim))
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return nn.functional.normalize(super().forward(features).float())
+
+
+class HistogramTransformer(Network):
+    """With no position embedding, its result does not depend on the order of the blocks."""
+
+    def __init__(self, size: int, dim: int, backbone: str, grid: int, pretrained: str | None = None) -> None:
+        super().__init__(size, dim)
+        vit = self._backbone(backbone, VisionTransformer, SMALL_VIT, pretrained)
+        self.grid, width = grid, vit.embed_dim
+        self.embed = nn.Sequential(nn.Linear(3 * BINS, width), nn.LayerNorm(width))
+        self.token = nn.Parameter(torch.zeros(1, 1, width)) if vit.cls_token is None else vit.cls_token
+        self.blocks, self.norm = vit.blocks, vit.norm
+        self.project = Projection(width, dim)
+
+    def read(self, scrambled: np.ndarray) -> np.ndarray:
+        return self._tokens(block_histograms(uncolour(scrambled, self.grid), self.grid, BINS))
+
+    def example(self, plain: np.ndarray, encrypt: Encrypt, rng: np.random.Generator) -> np.ndarray:
+        # The host's histograms are the plain blocks', so scrambling first would change nothing. Dropping most
+        # blocks regularises, and cuts the work as much.
+        kept = rng.permutation(self.grid**2)[: TRAINING_BLOCKS_PER_GRID * self.grid]
+        return self._tokens(block_histograms(plain, self.grid, BINS)[kept])
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        sequence = torch.cat([self.token.expand(len(tokens), -1, -1), self.embed(tokens)], dim=1)
+        return self.project(self.norm(self.blocks(sequence)[:, 0]))
+
+    @staticmethod
+    def _tokens(counts: np.ndarray) -> np.ndarray:
+        """Square roots of shares, so that a few full bins do not drown the rest."""
+        return np.sqrt(counts.reshape(len(counts), -1).astype(np.float32) / np.float32(counts[0, 0].sum()))
+
+
+class BitPlanes(nn.Module):
+    """Learns the worth of each bit of each channel. Starting from equal weights, it does as well under any key."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.worth = nn.Parameter(torch.full((3, 8), 1 / 8))
+        self.norm = nn.BatchNorm2d(3)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        bits = pixels[..., None] >> torch.arange(8, dtype=torch.uint8, device=pixels.device) & 1
+        return self.norm((bits * self.worth).sum(dim=-1).permute(0, 3, 1, 2))
+
+
+class Values(nn.Module):
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return ((pixels.float() - 128) / 64).permute(0, 3, 1, 2)
+
+
+class InvertedDenseNet(Network):
+    def __init__(
+        self, size: int, dim: int, backbone: str, steps: str, raw: bool, inverted: bool, pretrained: str | None = None
+    ) -> None:
+        super().__init__(size, dim)
+        densenet = self._backbone(backbone, DenseNet, SMALL_DENSENET, pretrained)
+        self.unzigzags = "zigzag" in steps and not raw
+        self.front = BitPlanes() if "bit" in steps and not raw else Values()
+        self.features, width = densenet.features, densenet.num_features
+        if inverted:
+            inputs = self.features.transition3.conv.out_channels
+            self.features.denseblock4 = nn.Sequential(
+                InvertedResidual(inputs, inputs // 2, stride=1, expand_ratio=2),
+                InvertedResidual(inputs // 2, inputs // 2, stride=1, expand_ratio=3),
+                nn.Conv2d(inputs // 2, width, 1, bias=False),
+            )
+            self.features.norm5.reset_parameters()
+        self.project = Projection(width, dim)
+
+    def read(self, scrambled: np.ndarray) -> np.ndarray:
+        return unzigzag(scrambled) if self.unzigzags else scrambled
+
+    def example(self, plain: np.ndarray, encrypt: Encrypt, rng: np.random.Generator) -> np.ndarray:
+        image = Image.fromarray(plain).resize((self.size, self.size), Image.Resampling.BICUBIC)
+        mirrored = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
+        return self.read(encrypt(np.asarray(mirrored)))
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.project(self.features(self.front(pixels)).mean(dim=(2, 3)))
+
+
+NETWORKS: dict[str, Callable[..., Network]] = {"vit-eir": HistogramTransformer, "hybrid-densenet": InvertedDenseNet}
