@@ -16,7 +16,7 @@ class Preset:
 
 
 PRESETS = {
-    "ppcbir": Preset("vlad-sift", "aspe", {"words": 16}, metric="l2"),
+    "ppcbir": Preset("vlad-sift", "aspe", {"words": 32, "pca": 64}, metric="l2"),
     "ppircf": Preset("fused", "lwe", {"pca": 64, "bits": 64}, metric="l2", hash_only=True),
     "vit-eir": Preset("vit-eir", "sealed"),
     "hybrid-densenet": Preset("hybrid-densenet", "sealed"),

@@ -112,13 +112,14 @@ def _network(name: str, size: int, file: Path, fingerprint: str, device: torch.d
     """Shared by every database in the process, and by every batch that an executor's worker receives."""
     config: Any = timm.get_pretrained_cfg(name)
     options: dict[str, Any] = {"img_size": size} if config.fixed_input_size else {}
-    # In CLIP models the "classifier" is the projection into the embedding space.
-    if not ("clip" in name and config.num_classes in (512, 640, 768, 1024, 1280)):
-        options["num_classes"] = 0
     try:
         overlay = {"file": str(file), "custom_load": False}
         network: Any = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **options)
     except Exception as error:  # safetensors, torch and each architecture have error types of their own.
-        cause = str(error).partition("\n")[0]
+        cause = " ".join(str(error).split())[:200]
         raise ExtractorError(f"cannot load {name} at {size} pixels from {file}: {cause}") from error
+    # Only now: given num_classes=0, timm takes any file and leaves what is missing random. And in CLIP models the
+    # "classifier" is the projection into the embedding space.
+    if not ("clip" in name and config.num_classes in (512, 640, 768, 1024, 1280)):
+        network.reset_classifier(0)
     return network.eval().to(device, dtype, memory_format=torch.channels_last)

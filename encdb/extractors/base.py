@@ -163,13 +163,14 @@ class Extractor:
             "name": self.name,
             "options": self.options,
             "dim": self.dim,
+            "bits": self.bits,
             "fingerprint": self.fingerprint(),
             "state": {name: _to_npy(array) for name, array in self.state.items()},
         }
 
     def adopt(self, saved: dict[str, Any]) -> None:
-        if saved["name"] != self.name:
-            raise ExtractorError(f"the database was built with the extractor {saved['name']}, not {self.name}")
+        if (saved["name"], saved["bits"]) != (self.name, self.bits):
+            raise ExtractorError(f"the database was built with another extractor: {saved['name']} {saved['options']}")
         self.state = {name: np.load(BytesIO(npy), allow_pickle=False) for name, npy in saved["state"].items()}
         self.resume(saved["dim"], saved["fingerprint"])
 

@@ -11,7 +11,7 @@ from io import BytesIO
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from encdb.errors import EncdbError, ImageError
 from encdb.extras import needs
@@ -45,6 +45,34 @@ _UPRIGHT = {
 # Bitmaps past this size are decoded one at a time, so that peak memory does not grow with the number of cores.
 _HUGE_PIXELS = 1 << 25
 _huge_turn = threading.Lock()
+
+
+class _PixelAllowance:
+    """Lifts Pillow's pixel limit to ours while any thread decodes.
+
+    Pillow's refuses a 200-megapixel photo, and it is process-wide, so the application gets its own back afterwards.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._theirs: int | None = None
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._theirs = Image.MAX_IMAGE_PIXELS
+                Image.MAX_IMAGE_PIXELS = self._theirs and max(self._theirs, MAX_PIXELS)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                Image.MAX_IMAGE_PIXELS = self._theirs
+
+
+_pixel_allowance = _PixelAllowance()
 
 
 def image_format(head: bytes) -> str | None:
@@ -106,9 +134,14 @@ def thumbnail(image: Image.Image) -> bytes:
 @contextmanager
 def _decoding() -> Iterator[None]:
     try:
-        yield
+        with _pixel_allowance:
+            yield
     except EncdbError:
         raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ImageError(f"the number of pixels is over the limit of {MAX_PIXELS:,}") from None
+    except UnidentifiedImageError:
+        raise ImageError("cannot be decoded: its header is damaged or cut short") from None
     except Exception as error:  # Decoders report damage with a dozen types, from SyntaxError to struct.error.
         raise ImageError(f"cannot be decoded: {str(error).strip() or type(error).__name__}") from error
 
@@ -124,7 +157,7 @@ def _check_pixels(image: Image.Image) -> None:
 
 
 def _open(data: bytes) -> Image.Image:
-    """Read the header. `Image.open` is avoided: its pixel limit is process-wide and refuses a 200-megapixel photo."""
+    """Read the header, and no pixels yet."""
     _check_size(len(data))
     kind = image_format(data)
     image: Image.Image
@@ -135,10 +168,7 @@ def _open(data: bytes) -> Image.Image:
             from pillow_heif import HeifImageFile
         image = HeifImageFile(BytesIO(data))
     else:
-        Image.preinit()
-        if kind not in Image.OPEN:
-            Image.init()
-        image = Image.OPEN[kind][0](BytesIO(data), "")
+        image = Image.open(BytesIO(data), formats=[kind])
     _check_pixels(image)
     return image
 

@@ -80,7 +80,7 @@ class Reduced(Extractor):
         return {**super().describe(), "options": {**self.inner.options, **self.options}, "inner": self.inner.describe()}
 
     def adopt(self, saved: dict[str, Any]) -> None:
-        if "inner" not in saved or saved["options"]["bits"] != self.options["bits"]:
+        if "inner" not in saved:
             raise self.mismatch()
         self.inner.adopt(saved["inner"])
         super().adopt(saved)

@@ -85,7 +85,8 @@ class VladSift(Vlad):
     width = 128
 
     def detect(self, cv2: Any, grey: np.ndarray) -> np.ndarray | None:
-        return cv2.SIFT.create().detectAndCompute(grey, None)[1]
+        # A quarter of the usual threshold: smooth scenes then have keypoints too.
+        return cv2.SIFT.create(contrastThreshold=0.01).detectAndCompute(grey, None)[1]
 
     def points(self, descriptors: np.ndarray) -> np.ndarray:
         """RootSIFT (Arandjelović and Zisserman, 2012)."""

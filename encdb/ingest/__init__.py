@@ -1,6 +1,6 @@
 """From folders of photos to committed records."""
 
+from encdb.extractors.walk import file_id
 from encdb.ingest.adding import Damaged, Report, add
-from encdb.ingest.walk import file_id
 
 __all__ = ["Damaged", "Report", "add", "file_id"]

@@ -19,7 +19,7 @@ from encdb.errors import ExtractorError, ImageError, MissingExtraError
 from encdb.extractors import decode, read_image
 from encdb.extractors.base import Extracted
 from encdb.extractors.pipeline import cores
-from encdb.ingest.walk import StrPath, is_photo, locate, name_of, printable, walk
+from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable, walk
 
 if TYPE_CHECKING:
     from encdb.database import Database

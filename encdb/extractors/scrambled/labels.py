@@ -5,7 +5,7 @@ import os
 from io import StringIO
 from pathlib import Path
 
-from encdb.ingest.walk import is_photo, walk
+from encdb.extractors.walk import is_photo, walk
 
 _MAX_LABEL_BYTES = 256 << 20
 
