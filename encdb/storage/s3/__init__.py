@@ -1,0 +1,1 @@
+"""The block store in an S3 bucket."""
