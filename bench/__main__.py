@@ -3,7 +3,19 @@
 import sys
 from importlib import import_module
 
-BENCHMARKS = ("search", "scale", "startup", "churn", "faults", "filters", "ingest", "papers", "remote", "features")
+BENCHMARKS = (
+    "search",
+    "scale",
+    "startup",
+    "churn",
+    "faults",
+    "filters",
+    "ingest",
+    "papers",
+    "scrambled",
+    "remote",
+    "features",
+)
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or sys.argv[1] not in BENCHMARKS:

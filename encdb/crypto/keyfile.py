@@ -32,7 +32,9 @@ def _cipher(passphrase: str, salt: bytes, cost: dict[str, int]) -> AESGCM:
     # Keyboards and systems differ in how they compose accents.
     text = unicodedata.normalize("NFKC", passphrase).encode(errors="surrogateescape")
     memory, iterations, lanes = (cost[name] for name in COST)
-    return AESGCM(Argon2id(salt=salt, length=KEY_BYTES, memory_cost=memory, iterations=iterations, lanes=lanes).derive(text))
+    return AESGCM(
+        Argon2id(salt=salt, length=KEY_BYTES, memory_cost=memory, iterations=iterations, lanes=lanes).derive(text)
+    )
 
 
 def write(path: StrPath, secret: bytes, passphrase: str | None, *, overwrite: bool = False) -> None:

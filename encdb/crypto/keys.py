@@ -121,7 +121,7 @@ class Key(Secret):
 
     @property
     def role(self) -> str:
-        """"owner", "read" or "search"."""
+        """ "owner", "read" or "search"."""
         if isinstance(self._secret, bytes):
             return "owner"
         return "read" if self._secret.images else "search"

@@ -173,7 +173,6 @@ class Environment:
         self._inode = data.stat().st_ino
         return self._env
 
-
     def begin(self, buffers: bool = False) -> lmdb.Transaction:
         """A read transaction. The caller holds `mutex`."""
         env = self._env or self._connect()

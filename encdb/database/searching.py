@@ -1,0 +1,224 @@
+"""Making trapdoors, searching with them, and opening a host's replies."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from encdb.database.reading import Reading, Where, parse_filter
+from encdb.engine import hosted
+from encdb.engine.duplicates import find_duplicates
+from encdb.engine.filters import Filter
+from encdb.engine.keyed import KeyedSnapshot
+from encdb.engine.records import open_envelopes
+from encdb.engine.searcher import Found
+from encdb.errors import IntegrityError, TrapdoorError
+from encdb.index.rerank import exact_distances
+from encdb.index.space import first_invalid
+from encdb.inputs import as_array, checked_codes, checked_vectors, search_sizes, whole_number
+from encdb.reply import Replies, Reply
+from encdb.results import Batch, Hits, Id
+from encdb.trapdoor import Queries, Trapdoor, Trapdoors
+
+Q = TypeVar("Q", bound=Queries)
+# Over a network, a trapdoor is made for the version last seen if that is this recent, which saves a round trip.
+_TRUSTED_SECONDS = 300
+_FLOAT32 = np.dtype(np.float32)
+NEAR_IDENTICAL = 0.05  # the default cosine distance of `duplicates`
+
+
+def _is_image(query: Any) -> bool:
+    return isinstance(query, str | bytes | bytearray | memoryview | os.PathLike) or hasattr(query, "getbands")
+
+
+def _checked_distance(value: Any) -> float:
+    if isinstance(value, bool | str) or math.isnan(value):
+        raise ValueError(f"max_distance must be a number, not {value!r}")
+    return float(value)
+
+
+def _opened(snapshot: KeyedSnapshot, envelopes: list[list[bytes]], queries: np.ndarray) -> Found:
+    """Authenticate a host's records, and measure each from its exact vector."""
+    if len(envelopes) != len(queries):
+        raise IntegrityError(f"the reply answers {len(envelopes)} queries, and the trapdoor holds {len(queries)}")
+    counts, settings = np.array(list(map(len, envelopes)), np.int64), snapshot.settings
+    ids, vectors, extras = open_envelopes(snapshot.blocks, [each for row in envelopes for each in row], settings.dim)
+    filled = np.arange(counts.max(initial=0)) < counts[:, None]
+    found = Found(np.empty(filled.shape, object), np.empty(filled.shape, object), np.full(filled.shape, np.inf), counts)
+    if not ids:
+        return found
+    assert found.extras is not None
+    found.ids[filled], found.extras[filled] = np.array(ids, object), np.array(extras, object)
+    found.distances[filled] = exact_distances(settings.metric, queries, vectors, counts)
+    if any(len(set(row[:count])) < count for row, count in zip(found.ids.tolist(), counts.tolist(), strict=True)):
+        raise IntegrityError("the host's reply repeats a record")
+    return found if settings.hash_only else found.reorder(found.distances.argsort(axis=1, kind="stable"))
+
+
+class Searching(Reading):
+    def _issuing(self) -> KeyedSnapshot:
+        owner, known = self._owner, self._known
+        if not known.hosted:
+            return known
+        recent = owner.store.remote and owner.checked > max(hosted.doubted, time.monotonic() - _TRUSTED_SECONDS)
+        if recent and known.count:
+            return known
+        return owner.read(lambda snapshot: snapshot.issuer and snapshot)
+
+    def _issue(self, kind: type[Q], queries: Any, codes: Any) -> Q:
+        if isinstance(queries, list | tuple) and queries and _is_image(queries[0]):
+            from encdb.extractors import read_image
+
+            features = self._owner.read(self._need_extractor).features([read_image(each) for each in queries])
+            queries, codes = features.vectors, features.codes
+        snapshot = self._issuing()
+        settings = snapshot.settings
+        vectors = checked_vectors(queries, settings.dim, settings.metric, "query").copy()
+        learned = None if codes is None else checked_codes(codes, len(vectors), settings.learned_bits)
+        return kind(snapshot.ring.database, vectors, learned, snapshot.issuer if snapshot.hosted else None)
+
+    def trapdoor(self, query: Any, *, codes: Any = None) -> Trapdoor:
+        """From a vector, or from an image: a path, bytes or a PIL image.
+
+        `codes` is the vector's learned hash, for a host of a database whose extractor learns one.
+        """
+        known = self._owner.known
+        if type(query) is np.ndarray and query.dtype is _FLOAT32 and known and not known.hosted:
+            vectors = query[None].copy()  # the commonest call, kept short
+            if vectors.shape == known.query_shape and first_invalid(vectors, known.cosine) < 0:
+                return Trapdoor(known.database, vectors)
+        if _is_image(query):
+            return self._issue(Trapdoor, [query], None)
+        vector = as_array(query)
+        if vector.ndim != 1 and vector.shape[:-1] != (1,):
+            raise ValueError(f"a query is one vector, not shape {vector.shape}; for many, use trapdoors or search_many")
+        return self._issue(Trapdoor, vector.reshape(1, -1), None if codes is None else as_array(codes).reshape(1, -1))
+
+    def trapdoors(self, queries: Any, *, codes: Any = None) -> Trapdoors:
+        """From a matrix with one vector in each row, or from a list of images."""
+        if _is_image(queries):
+            raise TypeError("trapdoors takes a list of images; for one, use trapdoor")
+        return self._issue(Trapdoors, queries if hasattr(queries, "shape") else list(queries), codes)
+
+    @staticmethod
+    def _find(
+        snapshot: KeyedSnapshot,
+        queries: Queries,
+        k: int,
+        probes: int | None,
+        exact: bool,
+        where: Filter | None,
+        threads: int | None,
+    ) -> Found:
+        vectors = queries.for_owner(snapshot.blocks)
+        if vectors.shape[1:] != snapshot.query_shape[1:] and len(vectors):
+            raise TrapdoorError("this trapdoor was made before the database was reindexed; make it again")
+        if snapshot.published and where is None and not exact:
+            ticket, protected = queries.for_host()
+            return _opened(snapshot, hosted.rank(snapshot, ticket.epoch, protected, k, probes, False, threads), vectors)
+        return snapshot.plan(k, probes, exact, where).run(vectors, threads)
+
+    def search(
+        self,
+        query: Any = None,
+        k: int = 10,
+        *,
+        where: Where = None,
+        probes: int | None = None,
+        exact: bool = False,
+        max_distance: float | None = None,
+        like: Id | None = None,
+    ) -> Hits:
+        """The `k` records nearest to a trapdoor, or to a query that `trapdoor` takes.
+
+        `like` searches by a stored record instead, and leaves that record out. `probes` is the number of leaves to
+        scan: more is slower and finds more; the default gives recall@10 of at least 0.95. `exact` scans every row.
+        """
+        if like is not None or query is None:
+            if like is None or query is not None:
+                raise TypeError("search takes either a query or like=ID")
+            return self._search_like(like, search_sizes(k, probes)[0], where, probes, exact, max_distance)
+        if type(query) is not Trapdoor:
+            if isinstance(query, Trapdoors):
+                raise TypeError("search takes one trapdoor; for many, use search_many")
+            query = self.trapdoor(query)
+        k, probes = search_sizes(k, probes)
+        owner = self._owner
+        found = owner.read_eagerly(self._find, query, k, probes, exact, None if where is None else Filter(where), 1)
+        ids, extras, distances, counts = found
+        if max_distance is None and counts[0] == k:
+            return Hits(owner, ids[0].tolist(), distances[0], None if extras is None else extras[0])
+        return Batch(owner, found.within(None if max_distance is None else _checked_distance(max_distance)))[0]
+
+    def _search_like(self, like: Id, k: int, where: Where, probes: int | None, exact: bool, limit: Any) -> Hits:
+        def find(snapshot: KeyedSnapshot) -> Found:
+            record = snapshot.get([like])
+            issuer = snapshot.issuer if snapshot.published else None
+            learned = snapshot.protector.learned(record.extras) if issuer else None
+            trapdoor = Trapdoor(snapshot.database, record.vectors, learned, issuer)
+            found = self._find(snapshot, trapdoor, k + 1, probes, exact, parse_filter(where), 1)
+            others = np.flatnonzero(found.ids[0, : found.counts[0]] != record.ids[0])[:k]
+            return found.reorder(others[None])._replace(counts=np.array([len(others)]))
+
+        found = self._owner.read_eagerly(find)
+        return Batch(self._owner, found.within(None if limit is None else _checked_distance(limit)))[0]
+
+    def _gathered(self, queries: Any) -> Trapdoors:
+        """Trapdoors from a list of single ones, or from plain queries."""
+        if isinstance(queries, Trapdoors):
+            return queries
+        if isinstance(queries, list | tuple) and queries and all(isinstance(each, Trapdoor) for each in queries):
+            blocks = self._known.blocks
+            return self.trapdoors(np.concatenate([each.for_owner(blocks) for each in queries]))
+        return self.trapdoors(queries)
+
+    def search_many(
+        self,
+        queries: Any,
+        k: int = 10,
+        *,
+        where: Where = None,
+        probes: int | None = None,
+        exact: bool = False,
+        max_distance: float | None = None,
+        threads: int | None = None,
+    ) -> Batch:
+        """`search` for each of many trapdoors or queries, on `threads` threads or else on every core."""
+        k, probes = search_sizes(k, probes)
+        threads = None if threads is None else whole_number(threads, "threads")
+        limit = None if max_distance is None else _checked_distance(max_distance)
+        arguments = self._gathered(queries), k, probes, exact, parse_filter(where), threads
+        return Batch(self._owner, self._owner.read_eagerly(self._find, *arguments).within(limit))
+
+    @overload
+    def decrypt(self, reply: Reply, trapdoor: Trapdoor) -> Hits: ...
+    @overload
+    def decrypt(self, reply: Replies, trapdoor: Trapdoors | Iterable[Trapdoor]) -> Batch: ...
+    def decrypt(self, reply: Reply | Replies, trapdoor: Any) -> Hits | Batch:
+        """A host's reply as hits. Raises `IntegrityError` if the host invented or altered a record."""
+        queries = trapdoor if isinstance(trapdoor, Queries) else self._gathered(list(trapdoor))
+        if not isinstance(reply, Reply | Replies):
+            raise TypeError(f"decrypt takes a host's reply and then its trapdoor, not {type(reply).__name__}")
+        snapshot = self._known if self._known.database == queries.database else self._owner.latest()
+        batch = Batch(self._owner, _opened(snapshot, reply.envelopes, queries.for_owner(snapshot.blocks)))
+        return batch[0] if isinstance(reply, Reply) else batch
+
+    def duplicates(self, max_distance: float | None = None, *, where: Where = None) -> list[list[Any]]:
+        """Groups of ids, largest first, in which each record is within `max_distance` of another.
+
+        The default is 0.05 under cosine; under l2, the distance that this stands for at the data's scale.
+        """
+        if self.metric == "ip":
+            raise ValueError("duplicates needs the cosine or l2 metric: an inner product does not measure likeness")
+        limit = None if max_distance is None else _checked_distance(max_distance)
+
+        def find(snapshot: KeyedSnapshot, test: Filter | None) -> list[list[Any]]:
+            if not snapshot.count:
+                return []
+            default = NEAR_IDENTICAL if snapshot.cosine else math.sqrt(2 * NEAR_IDENTICAL) * snapshot.space.scale
+            return find_duplicates(snapshot, default if limit is None else limit, test)
+
+        return self._owner.read_pinned(find, parse_filter(where))

@@ -1,0 +1,67 @@
+"""Choosing the default `probes` from the database's own rows."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from encdb.engine.searcher import Searcher
+from encdb.engine.snapshot import CALIBRATED_K
+from encdb.index.rerank import exact_distances
+
+EXACT_ROWS = 2048  # a database of up to this many rows is searched exactly
+QUERIES = 200
+# Real queries lie farther from the rows than these do from each other, so the test is harder than the promise of
+# 0.95 for the nearest 10: this share of the nearest `CALIBRATED_K`.
+RECALL = 0.965
+_STEP = 1.2
+_MARGIN = 6  # true neighbours come from a search this many times wider than the one that is judged
+
+
+class Calibration:
+    """Measures the share of true neighbours that reach the short list, where the rerank cannot miss them."""
+
+    def __init__(
+        self,
+        metric: str,
+        plain: Searcher,
+        leaves: int,
+        queries: np.ndarray,
+        vectors: Callable[[np.ndarray], np.ndarray],
+    ) -> None:
+        self._metric, self._plain, self._leaves, self._queries, self._vectors = metric, plain, leaves, queries, vectors
+        self._width = 0
+        self._truth: dict[int, np.ndarray] = {}
+
+    def _widen(self, probes: int) -> None:
+        if self._width >= min(self._leaves, _MARGIN * probes):
+            return
+        self._width = max(256, 2 * _MARGIN * probes)
+        lists = self._plain.short_lists(self._queries, 2 * CALIBRATED_K, self._width)
+        self._truth = {}
+        step = max(1, (1 << 24) // (len(lists[0]) * self._queries.shape[1]))
+        for first in range(0, len(lists), step):
+            chunk = lists[first : first + step]
+            sizes = np.array([len(rows) for rows in chunk])
+            found = exact_distances(self._metric, self._queries[first:], self._vectors(np.concatenate(chunk)), sizes)
+            for query, (rows, distances) in enumerate(zip(chunk, np.split(found, sizes.cumsum()), strict=False), first):
+                nearest = rows[distances <= np.sort(distances)[min(CALIBRATED_K, len(rows)) - 1]]
+                if 2 * len(nearest) <= len(rows):  # among more ties than that, any short list is right
+                    self._truth[query] = nearest
+
+    def _passes(self, searcher: Searcher, queries: np.ndarray, probes: int) -> bool:
+        self._widen(probes)
+        lists = searcher.short_lists(queries, CALIBRATED_K, probes)
+        found = [len(set(truth.tolist()).intersection(lists[q].tolist())) for q, truth in self._truth.items()]
+        return bool(np.minimum(found, CALIBRATED_K).sum() >= RECALL * CALIBRATED_K * len(found))
+
+    def probes(self, searcher: Searcher, queries: np.ndarray, rows: int) -> int | None:
+        """The fewest probes that pass, or None if exact search would cost about as much."""
+        failed, passed = 2, 4
+        while not self._passes(searcher, queries, passed):
+            failed, passed = passed, 2 * passed
+            if searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):
+                return None
+        while passed > _STEP * failed + 1:
+            middle = round((failed * passed) ** 0.5)
+            failed, passed = (failed, middle) if self._passes(searcher, queries, middle) else (middle, passed)
+        return passed

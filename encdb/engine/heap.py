@@ -1,0 +1,117 @@
+"""Writing groups of records: handing out row numbers, and marking rows deleted."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from encdb.engine import records
+from encdb.engine.blocks import BlockWriter
+from encdb.engine.packing import pack
+from encdb.engine.protector import Protector
+from encdb.engine.records import LIVE, Records
+from encdb.engine.settings import GROUP_PAGE_SHIFT, Settings
+from encdb.engine.table import Table
+from encdb.index.jit import spans
+
+MAX_ROWS = 1 << 31
+LEAST_FILL = 0.7  # below this, new rows take the numbers of deleted ones
+_FLOATS_AT_ONCE = 1 << 17
+
+
+def _bits(groups: np.ndarray, rows: np.ndarray, group_rows: int) -> np.ndarray:
+    """A mask of eight bytes for each of the ascending `groups`, with the given rows set."""
+    mask = np.zeros((len(groups), 64), bool)
+    mask[groups.searchsorted(rows // group_rows), rows % group_rows] = True
+    return np.packbits(mask, axis=1, bitorder="little")
+
+
+class Heap:
+    """Changes the `groups` table in place. `stored` reads records of the version that the write builds on."""
+
+    def __init__(
+        self,
+        writer: BlockWriter,
+        settings: Settings,
+        tables: dict[str, Table],
+        stored: Callable[[np.ndarray], Records],
+        groups: int,
+        cursor: int,
+    ) -> None:
+        self._writer, self._settings, self._tables, self._stored = writer, settings, tables, stored
+        self._size = settings.group_rows
+        self.groups = groups  # numbers handed out so far
+        self.cursor = cursor  # the group at which the search for free rows goes on
+        self._sealed = False  # a group that this write has sealed cannot be read back, so not filled further
+
+    def _free_rows(self, groups: np.ndarray, least: int) -> np.ndarray:
+        """The free rows of those groups that have at least `least`."""
+        entries, found = self._tables["groups"].get(groups)
+        free = ~(records.masks(entries, LIVE)[:, : self._size] & found[:, None])
+        position, offset = (free & (free.sum(axis=1) >= least)[:, None]).nonzero()
+        return np.asarray(groups[position] * self._size + offset)
+
+    def allocate(self, count: int, live: int) -> np.ndarray:
+        """Ascending numbers for `count` new rows, in a database that has `live`."""
+        reused = np.empty(0, np.int64)
+        if self.groups and not self._sealed:
+            parts, last = [], self.groups - 1
+            wanted = min(count, int(LEAST_FILL * last * self._size) - live)
+            for _ in range(-(-last >> GROUP_PAGE_SHIFT) if wanted > 0 else 0):
+                groups = (self.cursor + np.arange(min(last, 1 << GROUP_PAGE_SHIFT))) % last
+                parts.append(self._free_rows(groups, max(1, self._size // 4)))
+                if sum(map(len, parts)) >= count:
+                    break
+                self.cursor = int(groups[-1] + 1) % last
+            reused = np.concatenate([np.unique(np.concatenate([reused, *parts])), self._free_rows(np.array([last]), 1)])
+        fresh = max(0, count - len(reused))
+        first = self.groups * self._size
+        if first + fresh > MAX_ROWS:
+            raise ValueError(f"a database holds at most {MAX_ROWS:,} rows")
+        self.groups += -(-fresh // self._size)
+        return np.concatenate([reused[:count], np.arange(first, first + fresh)])
+
+    def store(self, rows: np.ndarray, new: Records, protector: Protector | None) -> None:
+        """Write records at ascending rows, with the live rows that share their groups."""
+        groups = np.unique(rows // self._size)
+        entries, found = self._tables["groups"].get(groups)
+        self._writer.drop(records.names_of(entries[found]))
+        others = np.setdiff1d(records.rows_of(groups[found], entries[found], self._size), rows, assume_unique=True)
+        shared = 0
+        if len(others):
+            shared = int(rows.searchsorted((others[-1] // self._size + 1) * self._size))
+            together = np.concatenate([others, rows[:shared]])
+            order = together.argsort()
+            merged = Records.join([self._stored(others), new.take(slice(shared))])
+            self._seal(together[order], merged.take(order), protector)
+        if shared < len(rows):
+            self._seal(rows[shared:], new.take(slice(shared, None)), protector)
+        self._sealed = True
+
+    def _seal(self, rows: np.ndarray, batch: Records, protector: Protector | None) -> None:
+        groups, starts = np.unique(rows // self._size, return_index=True)
+        bounds, put, names = [*starts.tolist(), len(rows)], self._writer.put, []
+        for span in spans(len(groups), max(1, _FLOATS_AT_ONCE // (self._size * self._settings.width))):
+            first = bounds[span.start]
+            part = batch.take(slice(first, bounds[span.stop]))
+            pieces = [slice(bounds[group] - first, bounds[group + 1] - first) for group in range(span.start, span.stop)]
+            if protector is None:
+                names += [put("records", *records.pack_records(part.take(piece))) for piece in pieces]
+                continue
+            envelopes = records.seal_envelopes(self._writer.blocks, part)
+            ciphertexts = None if self._settings.hash_only else protector.rows(part.vectors)
+            for piece in pieces:
+                names.append(put("envelopes", pack(envelopes[piece])))
+                if ciphertexts is not None:
+                    names.append(put("ciphertexts", ciphertexts[piece].tobytes()))
+        mask = _bits(groups, rows, self._size)
+        entries = np.hstack([mask, mask, np.frombuffer(b"".join(names), np.uint8).reshape(len(groups), -1)])
+        self._tables["groups"] = self._tables["groups"].put(groups, entries)
+
+    def delete(self, rows: np.ndarray) -> None:
+        """Mark rows deleted. Their bytes stay in their group's block until it is rewritten or has no row left."""
+        groups = np.unique(rows // self._size)
+        entries, _ = self._tables["groups"].get(groups)
+        entries[:, :8] &= ~_bits(groups, rows, self._size)
+        alive = entries[:, :8].any(axis=1)
+        self._writer.drop(records.names_of(entries[~alive]))
+        self._tables["groups"] = self._tables["groups"].remove(groups[~alive]).put(groups[alive], entries[alive])

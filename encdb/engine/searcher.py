@@ -1,0 +1,209 @@
+"""Running the search kernel over the caches, and loading what it asks for."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from encdb.engine.cache import LeafArena, LeafCache, RowArena, RowCache
+from encdb.engine.locks import ForkSafeLock
+from encdb.index.beam import TREE, Beam
+from encdb.index.jit import cores, parallel, spans
+from encdb.index.layout import Layout
+from encdb.index.search import VIEW, depth_for, search
+from encdb.index.space import Space
+
+_NO_NEEDS = np.zeros((2, 2), np.int64)
+_NO_TREE = Layout(TREE)
+_NO_LEAVES = np.empty(0, np.int64)
+_MOST_NEEDS = 1 << 16
+_COLD_QUERIES = 256
+
+
+class Found(NamedTuple):
+    """Each query's hits, nearest first. Past a query's count, its row holds nothing of meaning."""
+
+    ids: np.ndarray
+    extras: np.ndarray | None
+    distances: np.ndarray
+    counts: np.ndarray
+
+    def reorder(self, order: np.ndarray) -> "Found":
+        """Each query's hits at the positions in its row of `order`."""
+        chosen = np.arange(len(order))[:, None], order
+        extras = None if self.extras is None else self.extras[chosen]
+        return Found(self.ids[chosen], extras, self.distances[chosen], np.minimum(self.counts, order.shape[1]))
+
+    def within(self, limit: float | None) -> "Found":
+        if limit is None:
+            return self
+        near = (self.distances <= limit) & (np.arange(self.ids.shape[1]) < self.counts[:, None])
+        return self.reorder((~near).argsort(axis=1, kind="stable"))._replace(counts=near.sum(axis=1))
+
+    @classmethod
+    def join(cls, parts: list["Found"], axis: int = 0) -> "Found":
+        """More queries (axis 0), or more hits for the same queries (1)."""
+        if len(parts) == 1:
+            return parts[0]
+        extras = None
+        if any(part.extras is not None for part in parts):
+            extras = np.concatenate(
+                [np.empty(p.ids.shape, object) if p.extras is None else p.extras for p in parts], axis
+            )
+        counts = [part.counts for part in parts]
+        return cls(
+            np.concatenate([part.ids for part in parts], axis),
+            extras,
+            np.concatenate([part.distances for part in parts], axis),
+            np.sum(counts, axis=0) if axis else np.concatenate(counts),
+        )
+
+
+class Ranking(NamedTuple):
+    """How queries are read and rows are ranked: the key holder's way, or a host's."""
+
+    metric: int
+    dim: int
+    space: Space | None = None
+    strict: bool = False
+
+
+class Searcher:
+    """Searches a tree's leaves, or ranks all of the `listed` rows."""
+
+    def __init__(
+        self,
+        ranking: Ranking,
+        lock: ForkSafeLock,
+        rows: RowCache | None,
+        *,
+        beam: Beam | None = None,
+        leaves: LeafCache | None = None,
+        listed: np.ndarray | None = None,
+        widen: bool = False,
+    ) -> None:
+        self._ranking, self._lock, self._rows, self._leaves, self._beam = ranking, lock, rows, leaves, beam
+        self._listed = np.empty(0, np.uint32) if listed is None else listed.astype(np.uint32)
+        self._widen = widen
+        self._bits = 8 * leaves.code_bytes if leaves else 0
+        self._bound: tuple[Layout, RowArena | None] | None = None
+        if rows:
+            with lock:
+                rows.users.add(self)
+
+    def unbind(self) -> None:
+        self._bound = None
+
+    def _bind(self, leaves: np.ndarray = _NO_LEAVES, groups: np.ndarray = _NO_LEAVES) -> tuple[Layout, RowArena | None]:
+        """A view for the kernel in which the given leaves and groups are present."""
+        ranking, fields, arena = self._ranking, {}, None
+        with self._lock:
+            self._bound = None
+            if self._leaves:
+                filled: tuple[LeafArena, np.ndarray] = self._leaves.load(leaves)
+                fields |= {"slabs": filled[0].slabs, "slab_rows": filled[0].rows, "leaf_spans": filled[1]}
+            if self._rows:
+                arena, slots = self._rows.load(groups)
+                fields |= {"vectors": arena.vectors, "group_slots": slots}
+            view = Layout(
+                VIEW,
+                metric=ranking.metric,
+                dim=ranking.dim,
+                space=ranking.space.layout if ranking.space else 0,
+                strict=ranking.strict,
+                widen=self._widen,
+                bits=self._bits,
+                tree=self._beam.layout if self._beam else _NO_TREE,
+                stride=self._rows.stride if self._rows else ranking.dim,
+                group_rows=self._rows.group_rows if self._rows else 1,
+                listed=len(self._listed),
+                listed_rows=self._listed,
+                **fields,
+            )
+            self._bound = bound = view, arena
+        return bound
+
+    def depth(self, k: int, probes: int) -> int:
+        return int(depth_for(self._ranking.metric, self._bits, k, probes))
+
+    def _run(self, queries: np.ndarray, k: int, probes: int, slots: np.ndarray, distances: np.ndarray) -> Found:
+        """Search, loading what is missing, until every query is answered."""
+        count, leaves = len(queries), self._beam.leaves if self._beam else 0
+        states = np.zeros(count, np.int64)
+        depth = self.depth(k, max(probes, 3 * leaves)) if self._beam else len(self._listed)
+        needs = np.empty((2, 2 + _MOST_NEEDS + max(leaves, depth)), np.int64)
+        needs[0, 1] = min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0)
+        needs[1, 1] = min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0)
+        view, arena = self._bound or self._bind()
+        ids, extras = np.empty(slots.shape, arena.ids.dtype if arena else np.int64), np.empty(slots.shape, object)
+        while True:
+            waiting = states <= 0
+            needs[:, 0] = 0
+            search(view.address, queries, k, probes, states, slots, distances, needs)
+            answered = waiting & (states > 0)
+            if arena is None:
+                ids[answered] = slots[answered]
+            elif answered.any():
+                ids[answered], extras[answered] = arena.ids[slots[answered]], arena.extras_at(slots[answered])
+            if states.min() > 0:
+                return Found(ids, extras, distances, states)
+            del view, arena
+            view, arena = self._bind(*(np.unique(row[2 : 2 + row[0]]) for row in needs))
+
+    def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
+        """`queries` is float32 and writable, and there are at least `k` rows, unless the ranking is strict."""
+        count = len(queries)
+        view, arena = self._bound or self._bind()
+        assert arena is not None
+        states, slots, distances = np.zeros(count, np.int64), np.zeros((count, k), np.int64), np.empty((count, k))
+        if not search(view.address, queries, k, probes, states, slots, distances, _NO_NEEDS):
+            return Found(arena.ids[slots], None if arena.extras is None else arena.extras[slots], distances, states)
+        done = int((states > 0).argmin())  # with nowhere to list its needs, the kernel stops at the first miss
+        parts = [Found(arena.ids[slots[:done]], arena.extras_at(slots[:done]), distances[:done], states[:done])]
+        del view, arena
+        for start in range(done, count, _COLD_QUERIES):
+            span = slice(start, start + _COLD_QUERIES)
+            parts.append(self._run(queries[span], k, probes, slots[span], distances[span]))
+        return Found.join(parts)
+
+    def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
+        """The rows that each query would rerank. For a strict searcher with no row cache."""
+        slots = np.zeros((len(queries), self.depth(k, probes)), np.int64)
+        found = self._run(queries, k, probes, slots, np.empty((len(queries), 0)))
+        return [rows[:count] for rows, count in zip(found.ids, found.counts, strict=True)]
+
+
+class Scanner:
+    """Exact search over any number of rows, a cacheful at a time."""
+
+    def __init__(self, ranking: Ranking, lock: ForkSafeLock, cache: RowCache, rows: np.ndarray) -> None:
+        step = max(1, min(cache.capacity // 2, (1 << 20) // max(1, cache.group_rows * cache.stride)))
+        groups = rows // cache.group_rows
+        starts = np.flatnonzero(np.diff(groups, prepend=-1))[step::step]
+        self._parts = [(Searcher(ranking, lock, cache, listed=part), len(part)) for part in np.split(rows, starts)]
+
+    def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
+        searcher, size = self._parts[0]
+        best = searcher.search(queries, min(k, size), 1)
+        for searcher, size in self._parts[1:]:
+            both = Found.join([best, searcher.search(queries, min(k, size), 1)], axis=1)
+            best = both.reorder(both.distances.argsort(axis=1, kind="stable")[:, :k])
+        return best
+
+
+class Plan(NamedTuple):
+    """How one call's queries are searched."""
+
+    searcher: Searcher | Scanner | None  # None where there is nothing to find
+    k: int
+    probes: int
+
+    def run(self, queries: np.ndarray, threads: int | None = 1) -> Found:
+        searcher, k, probes = self
+        count = len(queries)
+        if searcher is None or not count:
+            return Found(np.empty((count, 0), np.int64), None, np.empty((count, 0)), np.zeros(count, np.int64))
+        if threads == 1 or count < 16:
+            return searcher.search(queries, k, probes)
+        threads = threads or cores()
+        parts = spans(count, max(8, -(-count // (4 * threads))))
+        return Found.join(parallel(lambda span: searcher.search(queries[span], k, probes), parts, threads))

@@ -1,0 +1,77 @@
+"""How kernels are compiled, cached and run across threads."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+
+T = TypeVar("T")
+_OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+_SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls."""
+    # numba's cache watches only a function's own file. Naming it after all the sources makes it see its callees.
+    function.__qualname__ += f"_{_SOURCES.hexdigest()[:12]}"
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # no cache folder is writable
+        return numba.njit(**_OPTIONS)(function)
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
+def summation(function: Callable[..., Any]) -> Any:
+    """A routine whose sums may be reordered, which lets LLVM vectorise them."""
+    return numba.njit(no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def pool() -> ThreadPoolExecutor:
+    # numba's own `parallel=True` kills forked children or aborts under two callers; `nogil` on threads does neither.
+    return ThreadPoolExecutor(max(4, 2 * cores()), "encdb")
+
+
+os.register_at_fork(after_in_child=pool.cache_clear)
+
+
+def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None = None) -> list[T]:
+    """`work` of each item, in order, on up to `threads` threads, of which the caller's is one."""
+    jobs = list(enumerate(items))
+    queue = iter(jobs)
+    results: list[Any] = [None] * len(jobs)
+
+    def drain() -> None:
+        try:
+            for position, item in queue:
+                results[position] = work(item)
+        finally:
+            for _ in queue:  # after an error or Ctrl-C, the other threads take nothing more
+                pass
+
+    helpers = [pool().submit(drain) for _ in range(min(threads or cores(), len(jobs)) - 1)]
+    try:
+        drain()
+    finally:
+        # Kernels hold raw addresses, so none may outlive this call. A helper that never started is not awaited.
+        errors = [helper.exception() for helper in helpers if not helper.cancel()]
+    for error in filter(None, errors):
+        raise error
+    return results
+
+
+def spans(count: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, count)) for start in range(0, count, step)]

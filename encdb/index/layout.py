@@ -1,0 +1,45 @@
+"""Structures of raw addresses, through which a kernel takes dozens of arrays for the price of one argument."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+LINE = 64
+
+
+def structure(integers: str, reals: str = "") -> np.dtype:
+    return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in reals.split()])
+
+
+class Layout:
+    """One filled structure. It keeps alive the arrays and layouts whose addresses it holds."""
+
+    def __init__(self, dtype: np.dtype, **fields: Any) -> None:
+        self._fields = fields
+        self._memory = np.zeros(1, dtype)
+        for name, value in fields.items():
+            if isinstance(value, np.ndarray):
+                assert value.flags.c_contiguous
+                value = value.ctypes.data
+            self._memory[name] = value.address if isinstance(value, Layout) else value
+        self.address: int = self._memory.ctypes.data
+
+
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that start on a cache line. Pages that are never written take no memory."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def addresses(rows: np.ndarray) -> np.ndarray:
+    """Where each row of a float32 matrix starts. The caller keeps the matrix alive."""
+    assert rows.dtype == np.float32 and rows.flags.c_contiguous
+    return rows.ctypes.data + np.arange(len(rows)) * (4 * rows.shape[1])
+
+
+def round_up(value: int, step: int) -> int:
+    return -(-value // step) * step

@@ -1,0 +1,103 @@
+"""True distances, in float64, from a query to a list of cached rows."""
+
+from typing import Any
+
+import numpy as np
+from numba import float32, float64
+
+from encdb.index.jit import kernel, routine, summation
+from encdb.index.layout import LINE
+from encdb.index.simd import at, convert, load, pointer, prefetch, splat, total
+from encdb.index.space import COSINE, L2, METRICS
+
+PREFETCH_BYTES = 4096
+
+
+@routine
+def _measure(metric: int, query: Any, row: Any, size: int, length: float) -> float:
+    """The distance in float64, squared under L2. `length` is the query's norm."""
+    a = b = splat(0, float64, 8)
+    if metric == L2:
+        for i in range(0, size, 16):
+            low = convert(load(row, i, 8), float64) - load(query, i, 8)
+            high = convert(load(row, i + 8, 8), float64) - load(query, i + 8, 8)
+            a += low * low
+            b += high * high
+        return total(a + b)
+    c = d = a
+    for i in range(0, size, 16):
+        low, high = convert(load(row, i, 8), float64), convert(load(row, i + 8, 8), float64)
+        a += low * load(query, i, 8)
+        b += high * load(query, i + 8, 8)
+        if metric == COSINE:
+            c += low * low
+            d += high * high
+    if metric == COSINE:
+        return min(2.0, max(0.0, 1 - total(a + b) / (length * np.sqrt(total(c + d)))))
+    return -total(a + b)
+
+
+@routine
+def _sift_down(distances: Any, picks: Any, size: int, distance: float, pick: int) -> None:
+    """Put an item in place of the top of a heap whose top is the farthest, and of equals the latest."""
+    hole = 0
+    while 2 * hole + 1 < size:
+        child = 2 * hole + 1
+        if child + 1 < size:
+            left, right = distances[child], distances[child + 1]
+            child += (right > left) | ((right == left) & (picks[child + 1] > picks[child]))
+        if distances[child] < distance or (distances[child] == distance and picks[child] < pick):
+            break
+        distances[hole], picks[hole] = distances[child], picks[child]
+        hole = child
+    distances[hole], picks[hole] = distance, pick
+
+
+@routine
+def rerank(view: Any, query: Any, size: int, slots: Any, count: int, k: int, distances: Any, picks: Any) -> None:
+    """The nearest `k` of `count` rows, nearest first, reading `size` floats of each. `k` is at most `count`."""
+    vectors, length = pointer(view.vectors, float32), np.sqrt(square(query, size))
+    ahead = PREFETCH_BYTES // (4 * size) + 1
+    for i in range(k):
+        distances[i], picks[i] = np.inf, count
+    for i in range(-ahead, count):
+        if i + ahead < count:
+            for j in range(0, size, LINE // 4):
+                prefetch(vectors, slots[i + ahead] * view.stride + j)
+        if i >= 0:
+            distance = _measure(view.metric, query, at(vectors, slots[i] * view.stride), size, length)
+            if distance < distances[0]:
+                _sift_down(distances, picks, k, distance, i)
+    for end in range(k - 1, -1, -1):
+        distance, pick = distances[0], picks[0]
+        _sift_down(distances, picks, end, distances[end], picks[end])
+        distances[end], picks[end] = np.sqrt(distance) if view.metric == L2 else distance, slots[pick]
+
+
+@summation
+def square(values: Any, size: int) -> float:
+    result = 0.0
+    for i in range(size):
+        result += values[i] * values[i]
+    return result
+
+
+def exact_distances(metric: str, queries: np.ndarray, vectors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """The distance of each of `vectors` from its query: the first `sizes[0]` from the first query, and so on."""
+    distances = np.empty(len(vectors))
+    padding = ((0, 0), (0, -vectors.shape[1] % 16))
+    queries = np.pad(queries[: len(sizes)], padding).astype(np.float64)
+    vectors = np.pad(vectors, padding) if padding[1][1] else np.require(vectors, requirements="CWA")
+    _measure_all(METRICS[metric], queries, vectors, sizes, distances)
+    return np.sqrt(distances) if metric == "l2" else distances
+
+
+@kernel
+def _measure_all(metric: int, queries: np.ndarray, vectors: np.ndarray, sizes: np.ndarray, out: np.ndarray) -> None:
+    row, size = 0, vectors.shape[1]
+    for q in range(len(sizes)):
+        query = at(queries, q * size)
+        length = np.sqrt(square(query, size))
+        for _ in range(sizes[q]):
+            out[row] = _measure(metric, query, at(vectors, row * size), size, length)
+            row += 1

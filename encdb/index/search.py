@@ -1,0 +1,251 @@
+"""A whole query in one kernel call: down the tree, across the leaves' codes, then rerank the short list.
+
+The kernel reads caches that may lack a leaf or a group of rows. It then lists what the query needs and moves on,
+and the caller loads that and calls again.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import float32, float64, int32, uint8, uint32
+from numba.extending import register_jitable
+
+from encdb.index.beam import TREE, descend, work_size
+from encdb.index.codes import LANES, TERM_BYTES, scan, tabulate
+from encdb.index.jit import kernel, routine
+from encdb.index.layout import LINE, structure
+from encdb.index.rerank import PREFETCH_BYTES, rerank, square
+from encdb.index.select import SLACK, smallest
+from encdb.index.simd import at, load, pointer, prefetch, record, retype, store
+from encdb.index.space import COSINE, IP, project
+
+# Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
+PROTECTED, HAMMING = 3, 4
+VIEW = structure(
+    "metric dim stride bits space tree"  # `space` is unused by a host, whose queries come as points
+    " leaf_spans slabs slab_rows"  # each leaf's first slab and size, or -1; the slabs; their row numbers
+    " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
+    " listed listed_rows"  # with no tree, the rows to rank
+    " widen strict"  # scan more leaves while the farthest still matter; never scan more to find k rows
+)
+_MISSING, _CRAMPED, _WIDER = -1, -2, -3
+OUTER_SHARE = 0.25
+SCORES_AT_FIRST = 1 << 14
+
+
+@routine
+def beam_for(probes: int) -> int:
+    return probes // 2 + (probes > 1) + 1
+
+
+@register_jitable
+def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
+    """How many rows to rerank. Longer codes need fewer, and a host's global codes many more."""
+    if metric == HAMMING:
+        return k
+    if metric == PROTECTED:
+        return int(2 * k + 12 * (k * probes) ** 0.5)
+    return int(k + (k * (probes + 8)) ** 0.5 * 20 / bits**0.5)
+
+
+@routine
+def _scan_leaves(view: Any, point: Any, leaves: Any, bases: Any, count: int, work: Any, slabs: Any, scores: Any) -> int:
+    """Score every row of the leaves. `work` starts with the query as the codes see it. Returns the slabs read."""
+    tree, bits, leaf_spans = record(view.tree, TREE), view.bits, pointer(view.leaf_spans, int32)
+    stored, size = pointer(view.slabs, uint8), LANES * (TERM_BYTES + bits // 8)
+    shifted, tables = at(work, bits), retype(at(work, 2 * bits), uint8)
+    own_tables = at(tables, 8 * bits)
+    read = 0
+    for n in range(count):
+        first = leaf_spans[2 * leaves[n]]
+        for slab in range(first, first + (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES):
+            slabs[read] = slab
+            read += 1
+    ahead = PREFETCH_BYTES // size + 1
+    for i in range(min(ahead, read)):
+        for j in range(0, size, LINE):
+            prefetch(stored, slabs[i] * size + j)
+    common = tabulate(work, bits, tables)
+    done = 0
+    for n in range(count):
+        (step, floor), chosen = common, tables
+        if view.metric <= COSINE and pointer(tree.flags, uint8)[leaves[n]]:
+            centroid = at(pointer(tree.centroids, float32), leaves[n] * bits)
+            for i in range(0, bits, 16):
+                store(shifted, i, load(point, i, 16) - load(centroid, i, 16))
+            (step, floor), chosen = tabulate(shifted, bits, own_tables), own_tables
+        base = bases[n] if view.metric <= IP else float32(0)
+        for _ in range((leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES):
+            if done + ahead < read:
+                for j in range(0, size, LINE):
+                    prefetch(stored, slabs[done + ahead] * size + j)
+            scan(at(stored, slabs[done] * size), bits, chosen, step, floor, base, at(scores, done * LANES))
+            done += 1
+    return read
+
+
+@routine
+def _outer_share(leaf_spans: Any, leaves: Any, bases: Any, count: int, positions: Any, found: int) -> float:
+    """The share of the short list that came from the farther half of the leaves scanned."""
+    mean = 0.0
+    for n in range(count):
+        mean += bases[n] / count
+    outer = end = i = 0
+    for n in range(count):
+        end += (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES * LANES
+        while i < found and positions[i] < end:
+            outer += bases[n] > mean
+            i += 1
+    return outer / found
+
+
+@routine
+def _ask(view: Any, needs: np.ndarray, leaves: Any, leaf_count: int, rows: Any, row_count: int) -> None:
+    """List all that a query needs, cached or not, so that loading it cannot evict the rest.
+
+    Each row of `needs` (leaves, then groups) is a count, a limit that only the first query may pass, and the list.
+    """
+    first = needs[0, 0] + needs[1, 0] == 0
+    fits = needs[0, 0] + leaf_count <= needs[0, 1] and needs[1, 0] + row_count <= needs[1, 1]
+    if needs.shape[1] > 2 and (first or fits):
+        for i in range(leaf_count):
+            needs[0, 2 + needs[0, 0] + i] = leaves[i]
+        needs[0, 0] += leaf_count
+        for i in range(row_count):
+            needs[1, 2 + needs[1, 0]] = rows[i] // view.group_rows
+            needs[1, 0] += i == 0 or needs[1, 2 + needs[1, 0]] != needs[1, 1 + needs[1, 0]]
+
+
+@routine
+def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
+    """A query's three forms: in float64 for reranking, as a point for the tree, and as the codes see it."""
+    if view.metric <= IP:
+        for i in range(view.stride):
+            exact[i] = query[i] if i < view.dim else 0
+        if not view.listed:
+            project(view.space, query, view.metric == IP, point)
+            for i in range(view.bits):
+                coded[i] = point[i]
+        return
+    # A host's query is `dim` float64 values and a code. A row is two float32 halves that sum to its ciphertext.
+    for i in range(view.dim):
+        exact[i] = exact[view.dim + i] = retype(query, float64)[i]
+    if view.listed:
+        return
+    for i in range(view.dim):
+        point[i] = exact[i]
+    code = retype(at(query, 2 * view.dim), uint8)
+    for i in range(view.bits):
+        coded[i] = 2 * (code[i >> 3] >> (i & 7) & 1) - 1.0
+
+
+@routine
+def _answer(
+    view: Any,
+    query: Any,
+    k: int,
+    probes: int,
+    slots: Any,
+    distances: Any,
+    listing: bool,
+    needs: np.ndarray,
+    work: np.ndarray,
+    room: np.ndarray,
+) -> int:
+    """Answer one query with its number of hits, or say why not."""
+    tree = record(view.tree, TREE)
+    exact, point = retype(at(work, 0), float64), at(work, 2 * max(view.stride, 2 * view.dim))
+    coded = at(point, tree.width)
+    _prepare(view, query, exact, point, coded)
+    capacity = len(room) // 4
+    scores, values = at(room, 0), at(room, capacity)
+    found, slabs = retype(at(room, 2 * capacity), int32), retype(at(room, 3 * capacity), int32)
+    leaves, count, rows, short = found, 0, pointer(view.listed_rows, uint32), view.listed
+    if short > capacity:
+        return _CRAMPED
+    if not short:
+        pull, leaf_spans = float32(view.metric <= COSINE), pointer(view.leaf_spans, int32)
+        count, leaves, bases = descend(view.tree, point, pull, beam_for(probes), probes, at(coded, 6 * view.bits))
+        size = 0
+        for n in range(count):
+            if leaf_spans[2 * leaves[n]] < 0:
+                _ask(view, needs, leaves, count, rows, short)
+                return _MISSING
+            size += leaf_spans[2 * leaves[n] + 1]
+        more = probes < tree.leaves
+        if size < k and more and not view.strict:
+            return _WIDER
+        if size + LANES * count + SLACK > capacity:
+            return _CRAMPED
+        read = _scan_leaves(view, point, leaves, bases, count, coded, slabs, scores)
+        short = smallest(scores, read * LANES, depth_for(view.metric, view.bits, k, probes), values, found)
+        if view.widen and more and _outer_share(leaf_spans, leaves, bases, count, found, short) > OUTER_SHARE:
+            return _WIDER
+        rows = retype(scores, uint32)
+        for i in range(short):
+            rows[i] = pointer(view.slab_rows, uint32)[slabs[found[i] // LANES] * LANES + found[i] % LANES]
+    if listing:
+        for i in range(short):
+            slots[i] = rows[i]
+        return short
+    for i in range(short):
+        group = uint32(rows[i]) // uint32(view.group_rows)
+        found[i] = pointer(view.group_slots, int32)[group]
+        if found[i] < 0:
+            _ask(view, needs, leaves, count, rows, short)
+            return _MISSING
+        found[i] += rows[i] - group * view.group_rows
+    k = min(k, short)
+    if view.metric == HAMMING:
+        for end in range(k):  # an insertion sort: this ranking exists for comparison with its paper
+            i = end
+            while i and distances[i - 1] > values[end]:
+                distances[i], slots[i] = distances[i - 1], slots[i - 1]
+                i -= 1
+            distances[i], slots[i] = values[end], found[end]
+        return k
+    if view.metric == PROTECTED and not view.listed:
+        rerank(view, exact, view.dim, found, short, k, distances, slots)
+        best = at(pointer(view.vectors, float32), slots[0] * view.stride)
+        if 2.0**-16 * np.sqrt(square(exact, view.dim) * square(best, view.dim)) < distances[k - 1] - distances[0]:
+            return k  # the first halves resolve these rows
+    rerank(view, exact, view.stride, found, short, k, distances, slots)
+    return k
+
+
+@kernel
+def search(
+    address: int,
+    queries: np.ndarray,
+    k: int,
+    probes: int,
+    states: np.ndarray,
+    slots: np.ndarray,
+    distances: np.ndarray,
+    needs: np.ndarray,
+) -> int:
+    """Answer the queries that are not answered yet, until `needs` is half full. Returns how many missed the cache.
+
+    A query's state is 0 at first, its number of hits once answered, and between those minus the probes it needs.
+    With no room in `distances`, a query's answer is the row numbers of its short list.
+    """
+    view = record(address, VIEW)
+    fixed = 2 * max(view.stride, 2 * view.dim) + record(view.tree, TREE).width + 6 * view.bits
+    work, room = np.empty(fixed + work_size(view.tree), np.float32), np.empty(4 * SCORES_AT_FIRST, np.float32)
+    left, listing = 0, distances.shape[1] == 0
+    for q in range(len(queries)):
+        wanted = -states[q] if states[q] else probes
+        while states[q] <= 0:
+            query, answer = at(queries, q * queries.shape[1]), q * slots.shape[1]
+            hits = _answer(view, query, k, wanted, at(slots, answer), at(distances, answer), listing, needs, work, room)
+            states[q] = hits if hits > 0 else -wanted
+            if hits == _CRAMPED:
+                room = np.empty(2 * len(room), np.float32)
+            elif hits == _WIDER:
+                wanted *= 3
+            elif hits <= 0:
+                left += 1
+                if 2 * needs[0, 0] >= needs[0, 1] > 0 or 2 * needs[1, 0] >= needs[1, 1] > 0 or needs.shape[1] == 2:
+                    return left
+                break
+    return left

@@ -1,0 +1,83 @@
+"""Splitting full leaves and moving the rows near their borders. A bulk load is one very full leaf."""
+
+import numpy as np
+
+from encdb.index import codes
+from encdb.index.jit import parallel, spans
+from encdb.index.kmeans import CHUNK_FLOATS, groups_of, partition, reassign
+from encdb.index.space import Space
+from encdb.index.tree import Tree
+
+CANDIDATES = 48  # leaves that a row may move to in one pass
+ROUTING_BEAM = 16
+REMOTE = 8  # a leaf this many of its radii from the origin is remote; see `codes.encode`
+
+
+def route(space: Space, tree: Tree, sources: np.ndarray) -> np.ndarray:
+    """The nearest leaf to each of the vectors at `sources`."""
+    chunks = spans(len(sources), CHUNK_FLOATS // space.width)
+    return np.concatenate([tree.beam.nearest(space.points_at(sources[s]), 1, ROUTING_BEAM)[:, 0] for s in chunks])
+
+
+def encode(space: Space, tree: Tree, sources: np.ndarray, leaves: np.ndarray) -> np.ndarray:
+    entries = np.empty((len(sources), codes.TERM_BYTES + space.width // 8), np.uint8)
+    pull = float(space.metric != "ip")
+
+    def fill(span: slice) -> None:
+        codes.encode(space.points_at(sources[span]), leaves[span], tree.centroids, tree.remote, pull, entries[span])
+
+    parallel(fill, spans(len(sources), CHUNK_FLOATS // 4 // space.width))
+    return entries
+
+
+def split(
+    space: Space, tree: Tree, full: np.ndarray, sources: np.ndarray, homes: np.ndarray, size: int, *, regroup: bool
+) -> tuple[Tree, np.ndarray, np.ndarray]:
+    """Replace the `full` leaves by leaves of about `size` rows.
+
+    `sources` and `homes` give the vectors and leaves of all their rows, and of any neighbours' rows that may move.
+    Returns the new tree, each row's leaf in it, and the new leaves, whose numbers may be those of old ones.
+    """
+    inside = np.flatnonzero(np.isin(homes, full))
+
+    def points_of(rows: np.ndarray) -> np.ndarray:
+        return space.points_at(sources[rows])
+
+    def describe(rows: np.ndarray) -> tuple[np.ndarray, bool]:
+        points = points_of(rows)
+        centroid = points.mean(axis=0, dtype=np.float64).astype(np.float32)
+        points -= centroid
+        spread = np.sort(np.einsum("ij,ij->i", points, points))[len(rows) // 2]
+        return centroid, bool(centroid @ centroid > REMOTE**2 * spread)
+
+    families = [inside[group] for group in groups_of(homes[inside])]
+    divided = parallel(lambda rows: partition(points_of, rows, size, 256), families, 1 if len(families) < 64 else None)
+    pieces = [piece for family in divided for piece in family]
+    centroids, remote = zip(*map(describe, pieces), strict=True)
+
+    tree, homes = tree.copy(), homes.copy()
+    touched = tree.parent[full]
+    tree.remove(full)
+    fresh = tree.add(np.stack(centroids))
+    tree.remote[fresh] = remote
+    homes[np.concatenate(pieces)] = np.repeat(fresh, [len(piece) for piece in pieces])
+    if regroup:
+        tree.regroup()
+    else:
+        tree.balance(np.concatenate([touched, tree.parent[fresh]]))
+
+    # Only new leaves are recentred: moving a centroid means encoding all of its rows again.
+    passes = 6 if len(fresh) > 8 * len(full) else 2
+    involved = np.unique(homes)
+    candidates = np.zeros((len(tree.level), CANDIDATES), np.int32)
+    for turn in range(passes):
+        if turn % 2 == 0:
+            candidates[involved, 1:] = tree.pack().nearest(tree.centroids[involved], CANDIDATES - 1, ROUTING_BEAM)
+            candidates[involved, 0] = involved  # first, so that a row stays on a tie
+        moving = np.flatnonzero(np.isin(homes, involved))
+        homes[moving], means = reassign(space, sources[moving], homes[moving], tree.centroids, candidates)
+        if turn < passes - 1:
+            tree.centroids[fresh] = means[fresh]
+    if regroup and passes > 2:
+        tree.regroup()
+    return tree, homes, fresh
