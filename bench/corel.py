@@ -1,6 +1,6 @@
 """The Corel photo sets, split into stored photos and queries, with each network's features computed once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,10 @@ class Corel:
     stored: np.ndarray
     queries: np.ndarray
 
+    def subset(self, count: int) -> "Corel":
+        """The same queries, over `count` of the stored photos, drawn at random."""
+        return replace(self, stored=np.sort(np.random.default_rng(0).permutation(self.stored)[:count]))
+
     def precision(self, found: list[list[int]], k: int) -> float:
         """The share of each query's first k photos that are of its class. A missing hit counts as wrong."""
         right = [np.sum(self.labels[ids[:k]] == self.labels[q]) for q, ids in zip(self.queries, found, strict=True)]
@@ -29,7 +33,11 @@ class Corel:
 
     def features(self, extractor: Neural) -> np.ndarray:
         """What `extractor` gives for every photo, from the cache where possible."""
-        return join([self._backbone(model, extractor.side) for model in extractor.models])
+        vectors = join([self._backbone(model, extractor.side) for model in extractor.models])
+        fresh = extractor.features([path.read_bytes() for path in (self.paths[0], self.paths[-1])]).vectors
+        if np.sum(fresh * vectors[[0, -1]], axis=1).min() < 0.99:
+            raise SystemExit(f"the cached features are stale: delete {CACHE / self.name}.*")
+        return vectors
 
     def _backbone(self, model: str, size: int) -> np.ndarray:
         file = CACHE / f"{self.name}.{model}.{size}.npy"

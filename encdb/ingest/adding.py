@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from encdb.errors import ExtractorError, ImageError, MissingExtraError
-from encdb.extractors import decode, read_image
+from encdb.extractors import Extractor, decode, read_image
 from encdb.extractors.base import Extracted
 from encdb.extractors.pipeline import cores
 from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable, walk
@@ -158,7 +158,7 @@ class _Run:
 
         extractor = self.db.extractor
         assert extractor is not None
-        with _Writer(self.db) as self.writer:
+        with _Writer(self.db, extractor) as self.writer:
             if extractor.fitted:
                 rows = extractor.scan(files(), thumbnails=thumbnails, executor=executor)
             else:  # No photo could be read for fitting. This pass only lists why.
@@ -234,8 +234,8 @@ def _why_unreadable(data: bytes) -> Exception:
 class _Writer:
     """Commits batches on a thread of its own, one at a time, while the next is being extracted."""
 
-    def __init__(self, db: "Database") -> None:
-        self._db = db
+    def __init__(self, db: "Database", extractor: Extractor) -> None:
+        self._db, self._extractor, self._state = db, extractor, extractor.state
         self._thread = ThreadPoolExecutor(1, "encdb-write")
         self._commit: Future[None] | None = None
         self._begin()
@@ -281,6 +281,8 @@ class _Writer:
         if updates:
             self._db.update_metadata(list(updates), list(updates.values()))
         if rows:
+            if self._db.extractor is not self._extractor or self._extractor.state is not self._state:
+                raise ExtractorError("the database was fitted or reindexed while these photos were read; add again")
             first = rows[0][1]
             self._db.upsert(
                 [photo.id for photo, _ in rows],

@@ -1,8 +1,10 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
 import zipfile
+from pathlib import Path
 
 import pytest
 
@@ -11,20 +13,8 @@ from encdb.extractors import build
 from encdb.presets import PRESETS
 from tests.photos import photo
 
-PLUGIN = """
-import numpy as np
-from encdb.extractors import Extractor
-
-class Colours(Extractor):
-    name = "colours"
-
-    def __init__(self, grid=4):
-        super().__init__(grid=grid)
-        self.grid, self.dim = grid, 3 * grid * grid
-
-    def embed(self, prepared):
-        return np.stack([np.ravel(image.resize((self.grid, self.grid))) for image in prepared]) + 1.0
-"""
+MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
+PLUGIN = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL))
 
 # A None in sys.modules makes the import fail as it does when the package is not installed.
 WITHOUT_EXTRAS = "import sys; sys.modules.update(dict.fromkeys(['torch', 'timm', 'cv2', 'pillow_heif']))\n"
@@ -74,13 +64,13 @@ def test_each_preset_builds_under_its_scheme(preset):
     assert preset.scheme in build(preset.extractor, **preset.options).schemes
 
 
-def test_an_installed_plugin_is_used_by_name_without_torch(tmp_path):
+def test_the_manuals_plugin_is_installed_and_used_by_name_without_torch(tmp_path):
     wheel, about = tmp_path / "colours-1.0-py3-none-any.whl", "colours-1.0.dist-info"
     with zipfile.ZipFile(wheel, "w") as archive:
         archive.writestr("colours.py", PLUGIN)
         archive.writestr(f"{about}/METADATA", "Metadata-Version: 2.1\nName: colours\nVersion: 1.0\n")
         archive.writestr(f"{about}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        archive.writestr(f"{about}/entry_points.txt", "[encdb.extractors]\ncolours = colours:Colours\n")
+        archive.writestr(f"{about}/entry_points.txt", "[encdb.extractors]\ncentred = colours:Centred\n")
         archive.writestr(f"{about}/RECORD", "")
     install = ["install", "--quiet", "--no-index", "--disable-pip-version-check", "--target", tmp_path / "site", wheel]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
@@ -89,13 +79,13 @@ def test_an_installed_plugin_is_used_by_name_without_torch(tmp_path):
     script = """
         import encdb
         key, files = encdb.Key.generate(), [f"{seed}.jpg" for seed in range(6)]
-        with encdb.create("db", key, extractor="colours,grid=5,pca=12") as db:
+        with encdb.create("db", key, extractor="centred,grid=5,pca=12") as db:
             db.fit(files)
             db.insert(files, images=files)
         with encdb.open("db", key) as db:
             print(db.extractor.name, db.dim, db.search("4.jpg", k=1).ids[0])
     """
-    assert run(script, tmp_path, PYTHONPATH=str(tmp_path / "site")) == ["colours 12 4.jpg"]
+    assert run(script, tmp_path, PYTHONPATH=str(tmp_path / "site")) == ["centred 12 4.jpg"]
 
 
 def test_the_core_searches_vectors_and_names_each_missing_extra(tmp_path):
