@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NoReturn
 
 import msgpack
@@ -12,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from encdb.crypto import keyfile
 from encdb.crypto.primitives import KEY_BYTES, derive
 from encdb.errors import AccessError, IntegrityError, WrongKeyError
+from encdb.lazy import cached_property
 
 SCHEMES = ("sealed", "lwe", "aspe")
 ROLES = ("search", "read")
