@@ -40,6 +40,7 @@ RUNS: dict[str, tuple[str, dict[str, Any], tuple[float, ...]]] = {
     "vit-256": (VIT, {"grid": 16}, (0.668, 0.628, 0.611, 0.525)),
     "vit-1024": (VIT, {"grid": 32}, ()),
     "vit-pretrained": (VIT, {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}, ()),
+    "hybrid-cpu": (HYBRID, {"device": "cpu", "size": 64, "epochs": 6, "batch_size": 32}, (0.683, 0.441)),
     "hybrid": (HYBRID, {}, (0.683, 0.441)),
     "hybrid-unchanged": (HYBRID, {"inverted": False}, (0.679, 0.439)),
     "raw-all": (HYBRID, {"raw": True}, (0.683, 0.441)),

@@ -45,11 +45,11 @@ def labelled_photos(
 
 def _read_labels(file: Path, folder: Path, photos: list[Path]) -> dict[Path, str]:
     """Rows of `photo,class`. Title rows before the first photo, and empty rows, are passed over."""
-    text = _text(file)
+    text = read_text(file)
     known: dict[str, Path] = {}
     for fold in (str.casefold, str):  # Exact spellings come last, and win.
-        for photo in photos:
-            known[fold(photo.relative_to(folder).as_posix())] = known[fold(os.path.abspath(photo))] = photo
+        for path in photos:
+            known[fold(path.relative_to(folder).as_posix())] = known[fold(os.path.abspath(path))] = path
 
     def find(cell: str) -> Path | None:
         name = cell.strip().replace("\\", "/").removeprefix("./")
@@ -75,7 +75,7 @@ def _read_labels(file: Path, folder: Path, photos: list[Path]) -> dict[Path, str
     return listed
 
 
-def _text(file: Path) -> str:
+def read_text(file: Path) -> str:
     if file.stat().st_size > _MAX_LABEL_BYTES:
         raise ValueError(f"{file} is over the limit of {_MAX_LABEL_BYTES:,} bytes for labels")
     try:

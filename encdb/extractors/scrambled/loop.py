@@ -27,6 +27,7 @@ COSINE_SCALE = 16
 LABEL_SMOOTHING = 0.1
 SMALLEST_CROP = 0.7  # Share of each side.
 SPLICED = 0.5  # Share of the batches in which each example is part one photo and part another.
+SPLICED_FROM_EPOCHS = 20  # A shorter run has no time to overfit, and splicing only slows it.
 
 
 class Loop:
@@ -81,7 +82,7 @@ class Loop:
             for row, (top, left), (height, width) in zip(rows, corners, sides, strict=True)
         )
         inputs = np.stack([self.network.example(crop, self.run.client.encrypt, rng) for crop in crops])
-        cut = int(rng.integers(inputs.shape[1])) if rng.random() < SPLICED else 0
+        cut = int(rng.integers(inputs.shape[1])) if rng.random() < SPLICED and self.epochs >= SPLICED_FROM_EPOCHS else 0
         inputs[:, :cut] = np.roll(inputs[:, :cut], 1, axis=0)
         return inputs, self.run.labels[rows], cut / inputs.shape[1]
 

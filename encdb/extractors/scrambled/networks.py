@@ -107,16 +107,26 @@ class HistogramTransformer(Network):
 
 
 class BitPlanes(nn.Module):
-    """Learns the worth of each bit of each channel. Starting from equal weights, it does as well under any key."""
+    """Learns the worth of each bit of each channel. Starting from equal weights, it does as well under any key.
 
-    def __init__(self) -> None:
+    Where each pixel's channels are shuffled, a convolution can use them only as a set, so they are sorted.
+    """
+
+    PACE = 16  # Worths span a factor of 128, which their logarithms must cross within a few hundred steps.
+
+    def __init__(self, sorts: bool) -> None:
         super().__init__()
-        self.worth = nn.Parameter(torch.full((3, 8), 1 / 8))
+        self.sorts = sorts
+        self.worth = nn.Parameter(torch.zeros(3, 8))
         self.norm = nn.BatchNorm2d(3)
 
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         bits = pixels[..., None] >> torch.arange(8, dtype=torch.uint8, device=pixels.device) & 1
-        return self.norm((bits * self.worth).sum(dim=-1).permute(0, 3, 1, 2))
+        values = (bits * (self.PACE * self.worth).softmax(dim=1)).sum(dim=-1)
+        if self.sorts:
+            high, low = values.amax(dim=-1), values.amin(dim=-1)
+            values = torch.stack([high, values.sum(dim=-1) - high - low, low], dim=-1)
+        return self.norm(values.permute(0, 3, 1, 2))
 
 
 class Values(nn.Module):
@@ -131,7 +141,7 @@ class InvertedDenseNet(Network):
         super().__init__(size, dim)
         densenet = self._backbone(backbone, DenseNet, SMALL_DENSENET, pretrained)
         self.unzigzags = "zigzag" in steps and not raw
-        self.front = BitPlanes() if "bit" in steps and not raw else Values()
+        self.front = BitPlanes("channel" in steps) if "bit" in steps and not raw else Values()
         self.features, width = densenet.features, densenet.num_features
         if inverted:
             inputs = self.features.transition3.conv.out_channels
