@@ -13,7 +13,7 @@ MAX_METADATA_BYTES = 1 << 20
 MAX_METADATA_DEPTH = 32
 MAX_K = 100_000
 MAX_PROBES = 1 << 24
-_SCALARS = {type(None), bool, float, str}
+_SCALARS = {type(None), bool, float}
 
 
 def whole_number(value: Any, name: str, most: int | None = None, *, least: int = 1) -> int:
@@ -84,6 +84,8 @@ def checked_ids(ids: Any, *, distinct: bool) -> np.ndarray:
     """An array of int64, or of str objects."""
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise TypeError(f"ids must be a list of strings or of integers, not one {type(ids).__name__}")
+    if distinct and isinstance(ids, set | frozenset):
+        raise TypeError("a set of ids has no order to pair with the rows; pass a list")
     if hasattr(ids, "detach") or isinstance(ids, range):
         ids = as_array(ids)
     if isinstance(ids, np.ndarray) and ids.ndim == 1 and np.can_cast(ids.dtype, np.int64) and ids.dtype != bool:
@@ -98,6 +100,10 @@ def checked_ids(ids: Any, *, distinct: bool) -> np.ndarray:
     return array
 
 
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
 def _listed_ids(ids: list[Any]) -> np.ndarray:
     text = bool(ids) and isinstance(ids[0], str)
     for row, each in enumerate(ids):
@@ -106,7 +112,7 @@ def _listed_ids(ids: list[Any]) -> np.ndarray:
         if isinstance(each, str) != text:
             raise TypeError(f"row {row}: ids must be all strings or all integers")
         if isinstance(each, str):
-            if 4 * len(each) > MAX_ID_BYTES and len(each[: MAX_ID_BYTES + 1].encode(errors="replace")) > MAX_ID_BYTES:
+            if 4 * len(each) > MAX_ID_BYTES and len(_utf8(each[: MAX_ID_BYTES + 1])) > MAX_ID_BYTES:
                 raise ValueError(f"row {row}: an id may have at most {MAX_ID_BYTES:,} bytes")
         elif not -(2**63) <= each < 2**63:
             raise ValueError(f"row {row}: an integer id must fit in 64 signed bits")
@@ -114,27 +120,37 @@ def _listed_ids(ids: list[Any]) -> np.ndarray:
 
 
 def plain_value(value: Any, where: str, *, most: int = MAX_METADATA_BYTES) -> Any:
-    """A value in JSON's types. It stops at `most` items, so a huge or self-containing value is refused quickly."""
+    """A value in JSON's types. It stops at `most` items and characters, so that a huge one is refused quickly."""
     left = most
 
-    def convert(item: Any, depth: int) -> Any:
+    def spend(size: int) -> None:
         nonlocal left
+        left -= size
+        if left < 0:
+            raise ValueError(f"{where} is larger than {most:,} bytes")
+
+    def convert(item: Any, depth: int) -> Any:
         if type(item) in _SCALARS:
+            return item
+        if type(item) is str:
+            spend(len(item))
             return item
         if type(item) is int:
             if not -(2**63) <= item < 2**64:
                 raise ValueError(f"{where} holds an integer beyond 64 bits")
             return item
         if isinstance(item, Mapping | list | tuple | np.ndarray):
-            left -= item.size if isinstance(item, np.ndarray) else len(item)
-            if depth >= MAX_METADATA_DEPTH or left < 0:
-                raise ValueError(f"{where} is nested over {MAX_METADATA_DEPTH} deep or has over {most:,} items")
+            if depth >= MAX_METADATA_DEPTH:
+                raise ValueError(f"{where} is nested over {MAX_METADATA_DEPTH} deep")
             if isinstance(item, np.ndarray):
+                spend(item.size if item.size > left else 0)
                 return convert(item.tolist(), depth)
+            spend(len(item))
             if not isinstance(item, Mapping):
                 return [convert(each, depth + 1) for each in item]
             if not all(isinstance(name, str) for name in item):
                 raise TypeError(f"{where} has a key that is not a string")
+            spend(sum(map(len, item)))
             return {name: convert(each, depth + 1) for name, each in item.items()}
         if isinstance(item, np.bool_ | np.integer | np.floating):
             return float(item) if isinstance(item, np.floating) else item.item()
@@ -151,7 +167,7 @@ def per_row(values: Any, count: int, name: str) -> list[Any]:
     """One item for each id; None for each if `values` is None."""
     if values is None:
         return [None] * count
-    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+    if isinstance(values, str | bytes | Mapping | set | frozenset) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list with one item for each id, not {type(values).__name__}")
     items = list(values)
     if len(items) != count:

@@ -22,6 +22,7 @@ class Ticket(NamedTuple):
     database: bytes
     epoch: bytes
     index_key: bytes
+    verify: bytes  # tells the owner's roots from those that a holder of the index key could make
 
     def __repr__(self) -> str:
         return "<Ticket>"
@@ -54,7 +55,7 @@ class Queries:
                     " Host; create the database with scheme='lwe' or 'aspe' if a keyless host is to rank"
                 )
             issuer = self._issuer
-            ticket = Ticket(self.database, issuer.epoch, issuer.ring.index)
+            ticket = Ticket(self.database, issuer.epoch, issuer.ring.index, issuer.ring.verify)
             self._adopt(ticket, issuer.queries(self._vectors, self._learned), None)
         assert self._protected is not None
         return self._ticket, self._protected
@@ -81,11 +82,17 @@ class Queries:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"expected the bytes of a trapdoor, not {type(data).__name__}")
         try:
-            database, epoch, key, floats, raw, sealed = unpack(memoryview(data)[len(_MAGIC) :])
+            *fields, floats, raw, sealed = unpack(memoryview(data)[len(_MAGIC) :])
             protected = np.frombuffer(raw, np.float32).reshape(len(sealed), floats).copy()
-            sound = isinstance(sealed, list) and all(type(each) is bytes for each in (database, epoch, key, *sealed))
-            if sound and data[: len(_MAGIC)] == _MAGIC and len(key) == KEY_BYTES and cls._holds(len(sealed)):
-                return cls(database, None)._adopt(Ticket(database, epoch, key), protected, sealed)
+            sound = isinstance(sealed, list) and all(type(each) is bytes for each in (*fields, *sealed))
+            ticket = Ticket(*fields)
+            if (
+                sound
+                and data[: len(_MAGIC)] == _MAGIC
+                and len(ticket.index_key) == KEY_BYTES
+                and cls._holds(len(sealed))
+            ):
+                return cls(ticket.database, None)._adopt(ticket, protected, sealed)
         except (ValueError, TypeError, OverflowError):
             pass
         raise TrapdoorError(f"these are not the bytes of an encdb {cls.__name__}")

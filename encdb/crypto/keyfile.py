@@ -29,12 +29,24 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def _cipher(passphrase: str, salt: bytes, cost: dict[str, int]) -> AESGCM:
+    if not isinstance(passphrase, str):
+        raise TypeError(f"a passphrase is a str, not {type(passphrase).__name__}")
     # Keyboards and systems differ in how they compose accents.
     text = unicodedata.normalize("NFKC", passphrase).encode(errors="surrogateescape")
     memory, iterations, lanes = (cost[name] for name in COST)
     return AESGCM(
         Argon2id(salt=salt, length=KEY_BYTES, memory_cost=memory, iterations=iterations, lanes=lanes).derive(text)
     )
+
+
+def _place_new(draft: str, target: Path) -> None:
+    try:
+        os.link(draft, target)
+    except FileExistsError:
+        raise
+    except OSError:  # FAT and exFAT, as on most USB sticks, have no hard links
+        target.touch(0o600, exist_ok=False)
+        os.replace(draft, target)
 
 
 def write(path: StrPath, secret: bytes, passphrase: str | None, *, overwrite: bool = False) -> None:
@@ -54,7 +66,7 @@ def write(path: StrPath, secret: bytes, passphrase: str | None, *, overwrite: bo
         with os.fdopen(descriptor, "w") as file:
             print(json.dumps(fields | {"checksum": _checksum(fields)}), file=file, flush=True)
             os.fsync(file)
-        (os.replace if overwrite else os.link)(draft, target)
+        (os.replace if overwrite else _place_new)(draft, target)
     except FileExistsError:
         raise FileExistsError(f"{path} already exists, and a key file is never overwritten") from None
     finally:

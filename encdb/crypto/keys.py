@@ -75,6 +75,8 @@ class Key(Secret):
     """A master key, or a grant on one database. Make one with `generate`, `load` or `from_bytes`."""
 
     def __init__(self, secret: bytes | Keyring) -> None:
+        if not isinstance(secret, Keyring) and not (isinstance(secret, bytes) and len(secret) == KEY_BYTES):
+            raise TypeError("a password or a path is not a key; use Key.generate, Key.load or Key.from_bytes")
         self._secret = secret
 
     @classmethod
@@ -86,8 +88,8 @@ class Key(Secret):
         """A key from 32 random bytes, or from what `to_bytes` returned. A password is not a key."""
         if not isinstance(secret, bytes | bytearray | memoryview):
             raise TypeError(f"a key is made from bytes, not {type(secret).__name__}")
-        if len(secret) == KEY_BYTES:
-            return cls(bytes(secret))
+        if len(secret := bytes(secret)) == KEY_BYTES:
+            return cls(secret)
         try:
             fields: Any = msgpack.unpackb(secret)
             return cls(Keyring(**fields, signing=None))
@@ -121,7 +123,7 @@ class Key(Secret):
 
     @property
     def role(self) -> str:
-        """ "owner", "read" or "search"."""
+        """What the key may do: "owner", "read" or "search"."""
         if isinstance(self._secret, bytes):
             return "owner"
         return "read" if self._secret.images else "search"

@@ -14,6 +14,7 @@ from encdb.database.writing import Writing
 from encdb.engine.keyed import KeyedSnapshot
 from encdb.engine.owner import Owner
 from encdb.engine.settings import LEAF_SIZE, Settings
+from encdb.engine.versions import checked_cache_bytes
 from encdb.errors import ExtractorError, RollbackError
 from encdb.inputs import whole_number
 from encdb.presets import PRESETS
@@ -61,7 +62,8 @@ def create(
     require_key(key).derive("create")  # a grant raises here
     if preset is not None and preset not in PRESETS:
         raise ValueError(f"preset must be one of {', '.join(PRESETS)}, not {preset!r}")
-    chosen, made = PRESETS[preset] if preset else None, None
+    chosen = PRESETS[preset] if preset else None
+    made: Extractor | None = None
     if model is not None:
         from encdb.extractors import scrambled
 
@@ -87,6 +89,7 @@ def create(
         hash_only=bool(published and chosen and chosen.hash_only),
     )
     settings.validate()
+    cache_bytes = checked_cache_bytes(cache_bytes)
     require_scheme(made, settings.scheme)
     state = made.dump() if made else None
     with _closed_on_error(storage.connect(location, create=True, **store_options)) as store:

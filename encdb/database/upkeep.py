@@ -20,7 +20,7 @@ from encdb.engine.keyed import KeyedSnapshot
 from encdb.engine.records import Extras
 from encdb.engine.root import FORMAT
 from encdb.engine.writes import Write
-from encdb.errors import BusyError
+from encdb.errors import StorageError
 from encdb.inputs import checked_ids
 from encdb.results import Id
 
@@ -106,8 +106,8 @@ class Upkeep(Reading):
         self._owner.keys[:] = [new_key]
         try:
             self._owner.store.compact()
-        except BusyError:
-            message = "rotated, but blocks under the old key stay in the file until compact() can have it to itself"
+        except StorageError as error:  # raising would suggest that the old key is still the one to keep
+            message = f"rotated, but blocks under the old key stay in the file until compact() succeeds: {error}"
             warnings.warn(message, stacklevel=2)
 
     def export(self, folder: str | os.PathLike[str], *, where: Where = None) -> int:

@@ -34,7 +34,7 @@ def _canonical(value: Any) -> Any:
         return {name: _canonical(value[name]) for name in sorted(value)}
     if isinstance(value, list):
         return list(map(_canonical, value))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+    return int(value) if isinstance(value, float) and value.is_integer() and -(2**63) <= value < 2**64 else value
 
 
 def _split(number: float) -> tuple[float, int]:
@@ -115,10 +115,11 @@ class Column:
     def compare(self, order: Callable[[Any, Any], Any], value: float | str) -> np.ndarray:
         """Numbers compare with numbers and text with text; any other pair does not match."""
         if isinstance(value, str):
-            if len(self._texts) < len(self._dictionary):
-                added = [_sortable(each) for each in list(self._dictionary)[len(self._texts) :]]
-                self._texts = np.concatenate([self._texts, np.array(added, self._texts.dtype)])
-            passed = np.append(order(self._texts, _sortable(value)), False)
+            texts = self._texts  # read once: other threads extend it too
+            if len(texts) < len(self._dictionary):
+                added = [_sortable(each) for each in list(self._dictionary)[len(texts) :]]
+                texts = self._texts = np.concatenate([texts, np.array(added, texts.dtype)])
+            passed = np.append(order(texts, np.array(_sortable(value), texts.dtype)), False)
             return (self._kinds == _TEXT) & passed.take(self._codes, mode="clip")
         nearest, remainder = _split(value)
         found = order(self._numbers, nearest)

@@ -19,14 +19,16 @@ def find_duplicates(snapshot: KeyedSnapshot, limit: float, where: Filter | None)
 
     default = snapshot.private["probes"]
     probes = default and max(8, default // _PROBE_SHARE)
-    links = []
-    for rows, found in snapshot.scan(snapshot.matching(where)):
+    links, chosen = [], snapshot.matching(where)
+    for rows, found in snapshot.scan(chosen):
         vectors = found.vectors
         for k in _NEIGHBOURS:
             hits = snapshot.plan(k, probes, False, where).run(vectors, None)
             near = hits.distances <= limit + _ROUNDING
-            # Exact copies all find the same rows first, so they are joined already.
-            more = near[:, -1] & (hits.distances[:, -1] > _ROUNDING) & (k < _NEIGHBOURS[-1])
+            more = near[:, -1] & (k < min(_NEIGHBOURS[-1], len(chosen)))
+            # Exact copies all find the same rows, so one of them looks further for all.
+            copies = np.flatnonzero(more & (hits.distances[:, -1] <= _ROUNDING))
+            more[np.delete(copies, np.unique(hits.ids[copies, 0], return_index=True)[1])] = False
             near &= ~more[:, None] & (near.sum(axis=1) > 1)[:, None]
             links.append(np.stack([np.repeat(rows, near.sum(axis=1)), snapshot.find(hits.ids[near])]))
             rows, vectors = rows[more], vectors[more]

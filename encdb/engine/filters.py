@@ -11,6 +11,7 @@ from encdb.engine.packing import pack
 from encdb.inputs import plain_value
 
 MAX_DEPTH, MAX_TERMS, MAX_CHOICES = 32, 1_000, 100_000
+_MAX_OPERAND = 1 << 24  # items and characters
 _ORDER = {"$lt": operator.lt, "$lte": operator.le, "$gt": operator.gt, "$gte": operator.ge}
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ORDER, "$exists", "$not")
 
@@ -70,7 +71,7 @@ class Filter:
             if not isinstance(operand, list | tuple | set | frozenset | np.ndarray) or len(operand) > MAX_CHOICES:
                 raise ValueError(f"{name} on {field!r} takes a list of at most {MAX_CHOICES:,} values")
             operand = list(operand)
-        operand = plain_value(operand, f"the filter on {field!r}", most=8 * MAX_CHOICES)
+        operand = plain_value(operand, f"the filter on {field!r}", most=_MAX_OPERAND)
         self._parts.append(operand)
         if name == "$exists":
             if not isinstance(operand, bool):

@@ -11,6 +11,7 @@ from encdb.engine.snapshot import Snapshot
 from encdb.engine.versions import Versions
 from encdb.errors import DatabaseNotFoundError, IntegrityError, StaleTrapdoorError, TrapdoorError
 from encdb.storage.base import Store
+from encdb.trapdoor import Ticket
 
 _FOREIGN = "this trapdoor was made for another database, or before this one was rotated"
 _LARGEST_VALUE = 2.0**40  # in a protected query; an honest one stays far below
@@ -48,13 +49,15 @@ def rank(
 
 
 class _Unlocked(Versions[Snapshot]):
-    def __init__(self, store: Store, cache_bytes: int | None, database: bytes, index_key: bytes) -> None:
+    def __init__(self, store: Store, cache_bytes: int | None, database: bytes, index_key: bytes, verify: bytes) -> None:
         super().__init__(store, cache_bytes)
-        self.blocks, self.index_key = Blocks(store, database, index_key), index_key
+        self.blocks, self.index_key, self.verify = Blocks(store, database, index_key), index_key, verify
 
     def _open(self, raw: bytes, root: Root, previous: Snapshot | None) -> Snapshot:
         if root.database != self.blocks.database:
             raise TrapdoorError(_FOREIGN)
+        if self.verify and root.verify != self.verify:
+            raise IntegrityError(f"the root of {self.store.location} was not signed by the trapdoor's owner")
         try:
             shared = root.open(self.blocks, "shared")
         except IntegrityError:  # the signature held, so the root is sound
@@ -65,7 +68,7 @@ class _Unlocked(Versions[Snapshot]):
 
 class Hosted:
     def __init__(self, store: Store, cache_bytes: int | None) -> None:
-        self._versions = _Unlocked(store, cache_bytes, b"", b"")
+        self._versions = _Unlocked(store, cache_bytes, b"", b"", b"")
 
     @classmethod
     def connect(cls, store: Store, cache_bytes: int | None) -> "Hosted":
@@ -78,27 +81,28 @@ class Hosted:
             store.close()
             raise
 
-    def unlock(self, database: bytes, index_key: bytes) -> Versions[Snapshot]:
+    def unlock(self, database: bytes, index_key: bytes, verify: bytes = b"") -> Versions[Snapshot]:
         """What a trapdoor opens. One with a wrong key is refused, and leaves the warm caches alone."""
         versions = self._versions
         versions.ensure_open()
-        if versions.blocks.database != database or not hmac.compare_digest(versions.index_key, index_key):
-            versions = _Unlocked(versions.store, versions.cache_bytes, database, index_key)
+        same = versions.blocks.database == database and versions.verify == verify
+        if not (same and hmac.compare_digest(versions.index_key, index_key)):
+            versions = _Unlocked(versions.store, versions.cache_bytes, database, index_key, verify)
             versions.latest()
             self._versions = versions
         return versions
 
     def rank(
         self,
-        ticket: tuple[bytes, bytes, bytes],
+        ticket: Ticket,
         protected: np.ndarray,
         k: int,
         probes: int | None,
         exact: bool,
         threads: int | None,
     ) -> list[list[bytes]]:
-        database, epoch, index_key = ticket
-        return self.unlock(database, index_key).read_eagerly(rank, epoch, protected, k, probes, exact, threads)
+        database, epoch, index_key, verify = ticket
+        return self.unlock(database, index_key, verify).read_eagerly(rank, epoch, protected, k, probes, exact, threads)
 
     def close(self) -> None:
         self._versions.close()

@@ -11,6 +11,7 @@ from encdb.errors import FormatVersionError, IntegrityError
 FORMAT = 1
 DATABASE_ID_BYTES = 16
 _MAGIC = b"encdb\0"
+_PREFIX = _MAGIC + FORMAT.to_bytes(2, "little")
 _HEADER = struct.Struct("<6sH16s32s32sI")
 _SIGNATURE_BYTES = 64
 
@@ -31,10 +32,14 @@ class Root(NamedTuple):
         if len(raw) < _HEADER.size + _SIGNATURE_BYTES or not raw.startswith(_MAGIC):
             raise IntegrityError(f"the root of {location} is damaged, or is not encdb's")
         _, version, database, verify, check, shared_size = _HEADER.unpack_from(raw)
+        signed, signature = raw[:-_SIGNATURE_BYTES], raw[-_SIGNATURE_BYTES:]
         if version > FORMAT:
-            raise FormatVersionError(f"{location} has format {version}, and this encdb reads {FORMAT}; upgrade encdb")
-        signed = raw[:-_SIGNATURE_BYTES]
-        verify_signature(verify, raw[-_SIGNATURE_BYTES:], signed)
+            try:  # a root that was signed as one of this format is not newer, but damaged in its number
+                verify_signature(verify, signature, _PREFIX + signed[len(_PREFIX) :])
+            except IntegrityError:
+                message = f"{location} has format {version}, and this encdb reads {FORMAT}; upgrade encdb"
+                raise FormatVersionError(message) from None
+        verify_signature(verify, signature, signed)
         middle = _HEADER.size + shared_size
         return cls(database, verify, check, signed[_HEADER.size : middle], signed[middle:])
 

@@ -1,8 +1,11 @@
 """Following a store from version to version: every call reads the latest, and starts again if it moves on."""
 
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 from encdb.engine.blocks import MissingBlockError
@@ -10,7 +13,6 @@ from encdb.engine.cache import default_cache_bytes
 from encdb.engine.root import Root
 from encdb.engine.snapshot import Snapshot
 from encdb.errors import DatabaseClosedError, DatabaseNotFoundError, RollbackError, StorageError
-from encdb.index.jit import pool
 from encdb.inputs import whole_number
 from encdb.storage.base import Store
 
@@ -19,12 +21,23 @@ T = TypeVar("T")
 _READ_ATTEMPTS = 50
 
 
+@cache
+def _askers() -> ThreadPoolExecutor:
+    """Threads that wait on the network, apart from the kernels' few. Each starts only when it is needed."""
+    return ThreadPoolExecutor(256, "encdb-root")
+
+
+os.register_at_fork(after_in_child=_askers.cache_clear)
+
+
+def checked_cache_bytes(value: int | None) -> int:
+    return default_cache_bytes() if value is None else whole_number(value, "cache_bytes")
+
+
 class Versions(ABC, Generic[S]):
     def __init__(self, store: Store, cache_bytes: int | None) -> None:
         self.store = store
-        self.cache_bytes = (
-            whole_number(cache_bytes, "cache_bytes") if cache_bytes is not None else default_cache_bytes()
-        )
+        self.cache_bytes = checked_cache_bytes(cache_bytes)
         self.known: S | None = None  # the latest version seen
         self.checked = 0.0  # when a remote store was last asked
         self.closed = False
@@ -91,7 +104,10 @@ class Versions(ABC, Generic[S]):
         """As `read`, but over a network it starts on the known version while it asks whether that is the latest."""
         if not self.store.remote or (seen := self.known) is None:
             return self.read(work, *arguments)
-        latest = pool().submit(self.latest)
+        try:
+            latest = _askers().submit(self.latest)
+        except RuntimeError:  # the main thread has ended, and pools take no more work
+            return self.read(work, *arguments)
         try:
             result = work(seen, *arguments)
         except Exception:
