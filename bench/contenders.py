@@ -23,6 +23,9 @@ class Contender(ABC):
     def build(self) -> None:
         """Build the index on every core."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Load the code that building needs, so that it is not timed."""
+
     def save(self) -> None:  # noqa: B027
         """Write the index to `path`, unless building did."""
 
@@ -175,17 +178,22 @@ class Sealed(Contender):
 
         return encdb.Key.from_bytes(bytes(32))  # the rows are public
 
-    def build(self) -> None:
+    def warm_up(self) -> None:
+        self.build(min(self.rows, 3000))
+        shutil.rmtree(self.path)
+
+    def build(self, rows: int | None = None) -> None:
         import encdb
 
-        shutil.rmtree(self.path, ignore_errors=True)
         with encdb.create(self.path, self.key(), dim=self.dim, metric=self.data.metric, scheme=self.scheme) as db:
-            db.insert(np.arange(self.rows), self.data.base)
+            db.insert(np.arange(rows or self.rows), self.data.base[:rows])
 
     def load(self) -> None:
         import encdb
 
         self.db = encdb.open(self.path, self.key())
+        if self.scheme == "sealed":
+            self.db.search(self.data.queries[0], exact=True)  # fills the cache, so that its memory counts in full
 
     def set(self, variant: object, effort: int, k: int) -> None:
         self.probes = effort

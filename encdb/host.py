@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ from encdb import storage
 from encdb.engine.hosted import Hosted, doubt_epochs
 from encdb.errors import ExtractorError, IntegrityError, TrapdoorError
 from encdb.inputs import search_sizes, whole_number
+from encdb.lazy import cached_property
 from encdb.reply import Replies, Reply
 from encdb.trapdoor import Queries, Trapdoor, Trapdoors
 

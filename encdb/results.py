@@ -1,7 +1,6 @@
 """What reads and searches return. Each is a copy: later writes do not change it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
@@ -10,6 +9,8 @@ from encdb.engine.blocks import MissingBlockError
 from encdb.engine.images import ORIGINAL, THUMBNAIL, read_image
 from encdb.engine.records import Extras
 from encdb.engine.searcher import Found
+from encdb.errors import WrongKeyError
+from encdb.lazy import cached_property
 
 if TYPE_CHECKING:
     from encdb.engine.keyed import KeyedSnapshot
@@ -58,7 +59,7 @@ class _Stored:
 
         try:
             return read(self._owner.known or self._owner.latest(), self._extras)
-        except MissingBlockError:  # the record was deleted, replaced or rotated since, or else is damaged
+        except (MissingBlockError, WrongKeyError):  # unless the record was replaced or rotated since, this recurs
             return self._owner.read(read_latest)
 
 

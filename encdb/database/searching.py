@@ -3,7 +3,7 @@
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -23,6 +23,7 @@ from encdb.reply import Replies, Reply
 from encdb.results import Batch, Hits, Id
 from encdb.trapdoor import Queries, Trapdoor, Trapdoors
 
+T = TypeVar("T")
 Q = TypeVar("Q", bound=Queries)
 # Over a network, a trapdoor is made for the version last seen if that is this recent, which saves a round trip.
 _TRUSTED_SECONDS = 300
@@ -38,6 +39,13 @@ def _checked_distance(value: Any) -> float:
     if isinstance(value, bool | str) or math.isnan(value):
         raise ValueError(f"max_distance must be a number, not {value!r}")
     return float(value)
+
+
+def _plain(snapshot: KeyedSnapshot, queries: Queries) -> np.ndarray:
+    vectors = queries.for_owner(snapshot.blocks)
+    if vectors.shape[-1] != snapshot.dim and len(vectors):
+        raise TrapdoorError("this trapdoor was made before the database was reindexed; make it again")
+    return vectors
 
 
 def _opened(snapshot: KeyedSnapshot, envelopes: list[list[bytes]], queries: np.ndarray) -> Found:
@@ -75,6 +83,8 @@ class Searching(Reading):
             features = self._owner.read(self._need_extractor).features([read_image(each) for each in queries])
             queries, codes = features.vectors, features.codes
         snapshot = self._issuing()
+        if np.shape(queries[:1])[1:] != snapshot.query_shape:  # it may have been reindexed
+            snapshot = self._owner.latest()
         settings = snapshot.settings
         vectors = checked_vectors(queries, settings.dim, settings.metric, "query").copy()
         learned = None if codes is None else checked_codes(codes, len(vectors), settings.learned_bits)
@@ -88,7 +98,7 @@ class Searching(Reading):
         known = self._owner.known
         if type(query) is np.ndarray and query.dtype is _FLOAT32 and known and not known.hosted:
             vectors = query[None].copy()  # the commonest call, kept short
-            if vectors.shape == known.query_shape and first_invalid(vectors, known.cosine) < 0:
+            if query.shape == known.query_shape and first_invalid(vectors, known.cosine) < 0:
                 return Trapdoor(known.database, vectors)
         if _is_image(query):
             return self._issue(Trapdoor, [query], None)
@@ -113,9 +123,7 @@ class Searching(Reading):
         where: Filter | None,
         threads: int | None,
     ) -> Found:
-        vectors = queries.for_owner(snapshot.blocks)
-        if vectors.shape[1:] != snapshot.query_shape[1:] and len(vectors):
-            raise TrapdoorError("this trapdoor was made before the database was reindexed; make it again")
+        vectors = _plain(snapshot, queries)
         if snapshot.published and where is None and not exact:
             ticket, protected = queries.for_host()
             return _opened(snapshot, hosted.rank(snapshot, ticket.epoch, protected, k, probes, False, threads), vectors)
@@ -144,7 +152,8 @@ class Searching(Reading):
         if type(query) is not Trapdoor:
             if isinstance(query, Trapdoors):
                 raise TypeError("search takes one trapdoor; for many, use search_many")
-            query = self.trapdoor(query)
+            options: dict[str, Any] = {"where": where, "probes": probes, "exact": exact, "max_distance": max_distance}
+            return self._retried(lambda: self.search(self.trapdoor(query), k, **options))
         k, probes = search_sizes(k, probes)
         owner = self._owner
         found = owner.read_eagerly(self._find, query, k, probes, exact, None if where is None else Filter(where), 1)
@@ -152,6 +161,14 @@ class Searching(Reading):
         if max_distance is None and counts[0] == k:
             return Hits(owner, ids[0].tolist(), distances[0], None if extras is None else extras[0])
         return Batch(owner, found.within(None if max_distance is None else _checked_distance(max_distance)))[0]
+
+    @staticmethod
+    def _retried(search: Callable[[], T]) -> T:
+        """A trapdoor is made for the version last seen. If the search meets a rotation, it has seen the new one."""
+        try:
+            return search()
+        except TrapdoorError:
+            return search()
 
     def _search_like(self, like: Id, k: int, where: Where, probes: int | None, exact: bool, limit: Any) -> Hits:
         def find(snapshot: KeyedSnapshot) -> Found:
@@ -190,8 +207,10 @@ class Searching(Reading):
         k, probes = search_sizes(k, probes)
         threads = None if threads is None else whole_number(threads, "threads")
         limit = None if max_distance is None else _checked_distance(max_distance)
-        arguments = self._gathered(queries), k, probes, exact, parse_filter(where), threads
-        return Batch(self._owner, self._owner.read_eagerly(self._find, *arguments).within(limit))
+        arguments = k, probes, exact, parse_filter(where), threads
+        queries = list(queries) if isinstance(queries, Iterator) else queries
+        found = self._retried(lambda: self._owner.read_eagerly(self._find, self._gathered(queries), *arguments))
+        return Batch(self._owner, found.within(limit))
 
     @overload
     def decrypt(self, reply: Reply, trapdoor: Trapdoor) -> Hits: ...
@@ -203,7 +222,7 @@ class Searching(Reading):
         if not isinstance(reply, Reply | Replies):
             raise TypeError(f"decrypt takes a host's reply and then its trapdoor, not {type(reply).__name__}")
         snapshot = self._known if self._known.database == queries.database else self._owner.latest()
-        batch = Batch(self._owner, _opened(snapshot, reply.envelopes, queries.for_owner(snapshot.blocks)))
+        batch = Batch(self._owner, _opened(snapshot, reply.envelopes, _plain(snapshot, queries)))
         return batch[0] if isinstance(reply, Reply) else batch
 
     def duplicates(self, max_distance: float | None = None, *, where: Where = None) -> list[list[Any]]:

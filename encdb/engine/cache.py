@@ -16,7 +16,7 @@ from encdb.engine.run import ranges
 from encdb.engine.table import Table
 from encdb.index import codes
 from encdb.index.jit import spans
-from encdb.index.layout import aligned
+from encdb.index.layout import LINE, aligned, round_up
 
 HEADROOM = 1.5  # an arena's room over the data's size, for what later writes replace
 _OBJECT_BYTES = 64  # what Python adds to a string
@@ -37,23 +37,27 @@ def _resized(old: np.ndarray, size: int) -> np.ndarray:
 
 
 class LeafArena:
-    def __init__(self, capacity: int, code_bytes: int) -> None:
+    def __init__(self, capacity: int, code_bytes: int, detail_stride: int) -> None:
         self.slabs = aligned((capacity, codes.slab_bytes(code_bytes)), np.uint8)
-        self.rows = aligned((capacity, codes.LANES), np.uint32)
+        self.details = aligned((capacity, codes.LANES, detail_stride), np.uint8)
         self.used = 0
 
 
 class LeafCache:
-    """One version's leaves. With `keep`, a mask over rows, they hold only those rows."""
+    """One version's leaves.
+
+    `bits` is the length of plain codes, and None for a host's. With `keep`, a mask, they hold only those rows.
+    """
 
     def __init__(
-        self, table: Table, nodes: int, rows: int, budget: int, *, hamming: bool, keep: np.ndarray | None = None
+        self, table: Table, nodes: int, rows: int, budget: int, *, bits: int | None, keep: np.ndarray | None = None
     ) -> None:
-        self._table, self._hamming, self._keep = table, hamming, keep
-        self.code_bytes = table.width - (0 if hamming else codes.TERM_BYTES)
-        slab_bytes = codes.slab_bytes(self.code_bytes) + 4 * codes.LANES
+        self._table, self._hamming, self._keep = table, bits is None, keep
+        self.code_bytes = table.width if bits is None else bits // 8
+        self.detail_stride = 4 if bits is None else round_up(4 + codes.detail_bytes(bits), LINE)
+        slab_bytes = codes.slab_bytes(self.code_bytes) + self.detail_stride * codes.LANES
         self.capacity = min(budget // slab_bytes, int(HEADROOM * (rows // codes.LANES + nodes)) + 256)
-        self.filled = LeafArena(0, self.code_bytes), np.full((nodes, 2), -1, np.int32)
+        self.filled = LeafArena(0, self.code_bytes, self.detail_stride), np.full((nodes, 2), -1, np.int32)
 
     def inherit(self, old: "LeafCache") -> None:
         arena, leaf_spans = old.filled
@@ -79,14 +83,14 @@ class LeafCache:
             firsts, kept_sizes = leaf_spans[kept].T
             kept_slabs = -(-kept_sizes // codes.LANES)
             moved = ranges(firsts, kept_slabs)
-            arena = LeafArena(max(self.capacity, len(moved) + int(slabs.sum())), self.code_bytes)
-            arena.slabs[: len(moved)], arena.rows[: len(moved)] = old.slabs[moved], old.rows[moved]
+            arena = LeafArena(max(self.capacity, len(moved) + int(slabs.sum())), self.code_bytes, self.detail_stride)
+            arena.slabs[: len(moved)], arena.details[: len(moved)] = old.slabs[moved], old.details[moved]
             arena.used, leaf_spans = len(moved), np.full_like(leaf_spans, -1)
             leaf_spans[kept] = np.column_stack([np.cumsum(kept_slabs) - kept_slabs, kept_sizes])
         first, arena.used = arena.used, arena.used + int(slabs.sum())
         terms = np.tile(codes.HAMMING_TERMS, (run.size, int(self._hamming)))
         entries, rows = np.hstack([terms, run.values]), run.keys.astype(np.uint32)
-        codes.pack(entries, rows, sizes, arena.slabs[first:], arena.rows[first:])
+        codes.pack(entries, rows, sizes, arena.slabs[first:], arena.details[first:])
         # A search may be reading the map, and takes a leaf as present once it has a first slab.
         leaf_spans[missing, 1] = sizes
         leaf_spans[missing, 0] = first + np.cumsum(slabs) - slabs

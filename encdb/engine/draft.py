@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from encdb.engine.snapshot import LEAF_SHARE
 from encdb.index.search import PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
+from encdb.lazy import cached_property
 
 SAMPLE_ROWS = 1024
 
@@ -202,8 +202,8 @@ class Draft:
             return
 
         def searcher(kind: str, ranking: Ranking, of: Tree) -> Searcher:
-            budget = self._cache_bytes // LEAF_SHARE
-            leaves = LeafCache(self.tables[kind], len(of.level), count, budget, hamming=kind == "host_leaves")
+            budget, bits = self._cache_bytes // LEAF_SHARE, settings.width if kind == "leaves" else None
+            leaves = LeafCache(self.tables[kind], len(of.level), count, budget, bits=bits)
             return Searcher(ranking, lock, None, beam=of.beam, leaves=leaves)
 
         run = self.tables["groups"].read()

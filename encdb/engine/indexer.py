@@ -80,11 +80,11 @@ class Indexer:
             return
         present = self.tree.level[changed] >= 0
         kept, gone = np.asarray(changed)[present], np.asarray(changed)[~present]
-        centroids = {"tree": self.tree.centroids[kept]}
+        entries = {"tree": self.tree.entries(kept)}
         if protector:
-            centroids["host_tree"] = protector.points(centroids["tree"])
-        for kind, values in centroids.items():
-            self._tables[kind] = self._tables[kind].remove(gone).put(kept, self.tree.entries(kept, values))
+            entries["host_tree"] = self.tree.entries(kept, protector.points(self.tree.centroids[kept]))
+        for kind, values in entries.items():
+            self._tables[kind] = self._tables[kind].remove(gone).put(kept, values)
 
     def _sizes(self, leaves: np.ndarray) -> np.ndarray:
         return self._tables["sizes"].get(leaves.astype(np.int64))[0].view("<i4")[:, 0]

@@ -1,7 +1,6 @@
 """One version of a database, as its key holder sees it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +25,7 @@ from encdb.index.layout import round_up
 from encdb.index.space import METRICS, Space
 from encdb.index.tree import Tree
 from encdb.inputs import checked_ids
+from encdb.lazy import cached_property
 
 T = TypeVar("T")
 ID_KEY = (1 << 63) - 1  # the bits of a fingerprint's first half that key the `ids` table
@@ -63,7 +63,7 @@ class KeyedSnapshot(Snapshot):
         same = previous and previous.private["settings"] == private["settings"]
         self.settings: Settings = previous.settings if previous and same else Settings(**private["settings"])
         # Every search reads these.
-        self.database, self.query_shape = ring.database, (1, self.settings.dim)
+        self.database, self.dim, self.query_shape = ring.database, self.settings.dim, (self.settings.dim,)
         self.hosted, self.published = self.settings.hosted, self.settings.published
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]
@@ -198,7 +198,9 @@ class KeyedSnapshot(Snapshot):
             return Scanner(index.ranking, self.blocks.lock, self.rows, rows) if len(rows) else None, len(rows)
         beam = self.tree.pack(np.flatnonzero(np.bincount(self._homes[rows])))
         budget = self.cache_bytes // (4 * _KEPT_FILTERS)
-        leaves = LeafCache(self.tables["leaves"], len(self.tree.level), len(rows), budget, hamming=False, keep=mask)
+        leaves = LeafCache(
+            self.tables["leaves"], len(self.tree.level), len(rows), budget, bits=self.settings.width, keep=mask
+        )
         return Searcher(index.ranking, self.blocks.lock, self.rows, beam=beam, leaves=leaves, widen=True), len(rows)
 
     def plan(self, k: int, probes: int | None, exact: bool, where: Filter | None = None) -> Plan:

@@ -14,6 +14,7 @@ from encdb.crypto.keys import Keyring
 from encdb.crypto.primitives import derive, permute_blocks
 from encdb.engine.blocks import Blocks, split_names
 from encdb.engine.packing import pack, unpack
+from encdb.errors import IntegrityError
 from encdb.storage.base import NAME_BYTES
 
 LIVE, PRESENT = 0, 1
@@ -104,6 +105,9 @@ def seal_envelopes(blocks: Blocks, records: Records) -> list[bytes]:
 
 def open_envelopes(blocks: Blocks, envelopes: Sequence[bytes], dim: int) -> tuple[list[Any], np.ndarray, list[Any]]:
     opened = blocks.sealers["record"].unseal_each(envelopes)
-    heads = [unpack(each[4 : 4 + int.from_bytes(each[:4], "little")]) for each in opened]
+    sizes = [int.from_bytes(each[:4], "little") for each in opened]
+    if any(len(each) != 4 + size + -size % _ENVELOPE_STEP + 4 * dim for each, size in zip(opened, sizes, strict=True)):
+        raise IntegrityError("a record is from before the database was reindexed")
+    heads = [unpack(each[4 : 4 + size]) for each, size in zip(opened, sizes, strict=True)]
     vectors = np.frombuffer(b"".join([each[-4 * dim :] for each in opened]), "<f4").reshape(-1, dim)
     return [head[0] for head in heads], vectors, [head[1] for head in heads]

@@ -1,10 +1,10 @@
 """Running the search kernel over the caches, and loading what it asks for."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from encdb.engine.cache import LeafArena, LeafCache, RowArena, RowCache
+from encdb.engine.cache import LeafCache, RowArena, RowCache
 from encdb.engine.locks import ForkSafeLock
 from encdb.index.beam import TREE, Beam
 from encdb.index.jit import cores, parallel, spans
@@ -95,12 +95,14 @@ class Searcher:
 
     def _bind(self, leaves: np.ndarray = _NO_LEAVES, groups: np.ndarray = _NO_LEAVES) -> tuple[Layout, RowArena | None]:
         """A view for the kernel in which the given leaves and groups are present."""
-        ranking, fields, arena = self._ranking, {}, None
+        ranking, arena = self._ranking, None
+        fields: dict[str, Any] = {}
         with self._lock:
             self._bound = None
             if self._leaves:
-                filled: tuple[LeafArena, np.ndarray] = self._leaves.load(leaves)
-                fields |= {"slabs": filled[0].slabs, "slab_rows": filled[0].rows, "leaf_spans": filled[1]}
+                held, leaf_spans = self._leaves.load(leaves)
+                fields |= {"slabs": held.slabs, "details": held.details, "leaf_spans": leaf_spans}
+                fields["detail_stride"] = self._leaves.detail_stride
             if self._rows:
                 arena, slots = self._rows.load(groups)
                 fields |= {"vectors": arena.vectors, "group_slots": slots}

@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from encdb.crypto.dp_hash import padded_bits
 from encdb.crypto.keys import SCHEMES
 from encdb.crypto.knn import PROTECTIONS
 from encdb.engine.blocks import Blocks
 from encdb.engine.table import Table
-from encdb.index.codes import TERM_BYTES
+from encdb.index.codes import entry_bytes
 from encdb.index.space import METRICS, width_of
 from encdb.index.tree import Tree
 from encdb.inputs import whole_number
+from encdb.lazy import cached_property
 from encdb.storage.base import NAME_BYTES
 
 MAX_DIM, MAX_HOSTED_DIM = 8192, 4096
@@ -81,7 +81,7 @@ class Settings:
             "homes": (4, 10),
             "sizes": (4, 10),
             "tree": nodes(self.width),
-            "leaves": (TERM_BYTES + self.width // 8, 32),
+            "leaves": (entry_bytes(self.width), 32),
         }
         if self.hosted:
             shapes |= {"host_tree": nodes(self.cipher_width), "host_leaves": (padded_bits(self.host_bits) // 8, 32)}

@@ -1,6 +1,5 @@
 """One version of a database, as far as the index key opens it: all that a host ever sees."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
 from encdb.index.search import HAMMING, PROTECTED
 from encdb.index.tree import Tree
+from encdb.lazy import cached_property
 
 LEAF_SHARE = 4  # at most one part in this many of the cache holds leaves
 CALIBRATED_K = 30
@@ -90,8 +90,8 @@ class Snapshot:
         return tree
 
     def _leaf_cache(self, kind: str, tree: Tree) -> LeafCache:
-        budget = self.cache_bytes // LEAF_SHARE
-        cache = LeafCache(self.tables[kind], len(tree.level), self.count, budget, hamming=kind == "host_leaves")
+        budget, bits = self.cache_bytes // LEAF_SHARE, tree.centroids.shape[1] if kind == "leaves" else None
+        cache = LeafCache(self.tables[kind], len(tree.level), self.count, budget, bits=bits)
         self._inherit(kind, cache)
         return cache
 

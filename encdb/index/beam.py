@@ -1,17 +1,17 @@
-"""Beam search down the tree, over 8-bit centroids.
+"""Beam search down the tree, over 7-bit centroids.
 
-A node's children are stored as offsets from an *anchor*, the child nearest their middle, in groups that fill one
-register: four coordinates of each child side by side, so that one `dot4` advances the whole group.
+A node's children are stored as offsets from it, in *groups* that fill one register: four coordinates of each child
+side by side, so that one `dot4` advances the whole group. Each child's scale, constant and number follow.
 """
 
 from typing import Any
 
 import numpy as np
-from numba import float32, int8, int32, uint8
+from numba import float32, int8, int32, int64, uint8
 
 from encdb.index.jit import kernel, parallel, routine, spans
-from encdb.index.layout import Layout, aligned, structure
-from encdb.index.select import SLACK, smallest
+from encdb.index.layout import LINE, Layout, aligned, structure
+from encdb.index.select import SLACK, gather, pad, rough_bound, tapered_bound
 from encdb.index.simd import (
     BYTES,
     WORDS,
@@ -24,6 +24,7 @@ from encdb.index.simd import (
     lowest_bit,
     maximum,
     pointer,
+    prefetch,
     record,
     register_bytes,
     retype,
@@ -32,22 +33,27 @@ from encdb.index.simd import (
     total,
 )
 
-# `spans` holds each node's first group, end group and anchor; `terms` each group's scales, sums and squared lengths.
-TREE = structure("width depth root leaves lanes centroids flags spans children terms offsets")
-# A child this much nearer (squared) to the query than to its anchor is past what 8 bits resolve.
-UNRESOLVED = 1 / 32
+TREE = structure("width depth root leaves lanes centroids remote margins first_groups groups")
+_TERMS = 3
+# A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
+_UNRESOLVED = 1 / 12
+_GROUPS_AHEAD = 4
 
 
 class Beam:
-    """A tree packed for searching. Nodes whose `level` is negative are left out."""
+    """A tree packed for searching. Nodes whose `level` is negative are left out.
 
-    def __init__(self, parent: np.ndarray, level: np.ndarray, centroids: np.ndarray, flags: np.ndarray) -> None:
+    A node's `margin` is added to its squared distance, so that of two leaves equally near, the tighter comes first.
+    """
+
+    def __init__(
+        self, parent: np.ndarray, level: np.ndarray, centroids: np.ndarray, remote: np.ndarray, margins: np.ndarray
+    ) -> None:
         root, self.width = centroids.shape
         nodes = np.flatnonzero(level >= 0)
         owners = np.where(parent[nodes] < 0, root, parent[nodes])
-        sizes = np.bincount(owners, minlength=root + 1)
-        lanes = _lanes()
-        groups = int((-(-sizes // lanes)).sum())
+        sizes, lanes = np.bincount(owners, minlength=root + 1), _lanes()
+        first_groups = np.concatenate([[0], np.cumsum(-(-sizes // lanes))]).astype(np.int32)
         self.leaves = int(np.count_nonzero(level == 0))
         self.layout = Layout(
             TREE,
@@ -55,21 +61,20 @@ class Beam:
             depth=level.max(initial=-1) + 1,
             root=root,
             leaves=self.leaves,
-            lanes=groups * lanes,
+            lanes=first_groups[-1] * lanes,
             centroids=centroids,
-            flags=flags,
-            spans=np.zeros((root + 1, 3), np.int32),
-            children=np.zeros(groups * lanes, np.int32),
-            terms=aligned((groups, 3, lanes), np.float32),
-            offsets=aligned((groups, lanes * self.width), np.int8),
+            remote=remote,
+            margins=margins,
+            first_groups=first_groups,
+            groups=aligned((int(first_groups[-1]), lanes * (self.width // 4 + _TERMS)), np.int32),
         )
-        order = nodes[np.argsort(owners, kind="stable")]
-        _pack(self.layout.address, order, sizes, np.empty((2, self.width), np.float32))
+        order = nodes[np.argsort(owners.astype(np.min_scalar_type(root)), kind="stable")]
+        _pack(self.layout.address, order, sizes, np.zeros((2, self.width), np.float32))
 
     def nearest(self, points: np.ndarray, count: int, beam: int) -> np.ndarray:
         """About the `count` nearest leaves of each point, the very nearest first. A short row repeats that one."""
         leaves = np.empty((len(points), count), np.int32)
-        parallel(lambda s: _nearest(self.layout.address, points[s], beam, leaves[s]), spans(len(points), 512))
+        parallel(lambda s: _nearest(self.layout.address, points[s], beam, leaves[s]), spans(len(points), 256))
         return leaves
 
 
@@ -88,123 +93,128 @@ def squared_distance(left: Any, right: Any, width: int) -> float:
 
 
 @routine
-def _quantise(point: Any, anchor: Any, pull: float, width: int, top: int, output: Any) -> tuple[float, float]:
-    """Write `point - pull * anchor` as bytes from 0 to `2 * top`. Returns their step, and the anchor's score."""
-    peaks, sums = splat(1e-30, float32, 16), splat(0, float32, 16)
+def quantise(point: Any, width: int, output: Any) -> tuple[float, float, float]:
+    """Write a point as signed bytes. Returns their step and their sum, and the point's squared length."""
+    peaks, sums, squares = splat(1e-30, float32, 16), splat(0, int32, 16), splat(0, float32, 16)
     for i in range(0, width, 16):
-        centre = load(anchor, i, 16)
-        gap = load(point, i, 16) - centre * pull
-        peaks = maximum(maximum(gap, gap * -1), peaks)
-        sums += gap * (gap * pull + centre * (2 * pull - 2))
-    step = greatest(peaks) / float32(top)
+        lanes = load(point, i, 16)
+        peaks, squares = maximum(maximum(lanes, lanes * -1), peaks), squares + lanes * lanes
+    step = greatest(peaks) / float32(127)
     for i in range(0, width, 16):
-        gap = load(point, i, 16) - load(anchor, i, 16) * pull
-        store(output, i, convert(convert(gap * (float32(1) / step) + (top + 0.5), int32), uint8))
-    return step, total(sums)
+        whole = convert(load(point, i, 16) * (float32(1) / step) + 128.5, int32) - 128
+        store(output, i, convert(whole, int8))
+        sums += whole
+    return step, float32(total(sums)), total(squares)
 
 
 @kernel
 def _pack(address: int, order: np.ndarray, sizes: np.ndarray, scratch: np.ndarray) -> None:
     tree = record(address, TREE)
-    width, lanes = tree.width, register_bytes() // 4
-    centroids, node_spans = pointer(tree.centroids, float32), pointer(tree.spans, int32)
-    children, terms, offsets = pointer(tree.children, int32), pointer(tree.terms, float32), pointer(tree.offsets, int32)
-    middle, quantised = at(scratch, 0), retype(at(scratch, width), uint8)
-    group = first = 0
+    width, lanes, centroids = tree.width, register_bytes() // 4, pointer(tree.centroids, float32)
+    quantised, first = retype(at(scratch, width), uint8), 0
     for node in range(len(sizes)):
-        size = sizes[node]
-        if not size:
-            continue
-        for i in range(0, width, 16):
-            sums = splat(0, float32, 16)
-            for j in range(first, first + size):
-                sums += load(centroids, order[j] * width + i, 16)
-            store(middle, i, sums * (1 / size))
-        anchor, best = order[first], np.inf
-        for j in range(first, first + size):
-            distance = squared_distance(at(centroids, order[j] * width), middle, width)
-            if distance < best:
-                anchor, best = order[j], distance
-        groups = (size + lanes - 1) // lanes
-        node_spans[3 * node], node_spans[3 * node + 1], node_spans[3 * node + 2] = group, group + groups, anchor
-        for j in range(groups * lanes):
-            here, lane = group + j // lanes, j % lanes
-            term = at(terms, 3 * lanes * here + lane)
-            if j >= size:
-                term[lanes] = np.inf
+        anchor = at(scratch, 0) if node == tree.root else at(centroids, node * width)
+        for j in range((sizes[node] + lanes - 1) // lanes * lanes):
+            group = pointer(tree.first_groups, int32)[node] + j // lanes
+            words = at(pointer(tree.groups, int32), group * lanes * (width // 4 + _TERMS) + j % lanes)
+            terms = retype(at(words, lanes * width // 4), float32)
+            if j >= sizes[node]:
+                terms[lanes] = np.nan
                 continue
-            child = children[here * lanes + lane] = order[first + j]
-            point, centre = at(centroids, child * width), at(centroids, anchor * width)
-            step, square = _quantise(point, centre, float32(1), width, np.int64(127), quantised)
-            signed = 0
-            for i in range(width):
-                signed += np.int64(quantised[i]) - 127
-                quantised[i] -= 127
+            child = order[first + j]
+            point = at(centroids, child * width)
+            peaks, sums = splat(1e-30, float32, 16), splat(0, float32, 16)
+            for i in range(0, width, 16):
+                gap = load(point, i, 16) - load(anchor, i, 16)
+                peaks = maximum(maximum(gap, gap * -1), peaks)
+            step = greatest(peaks) / float32(63)
+            for i in range(0, width, 16):
+                centre = load(anchor, i, 16)
+                gap = load(point, i, 16) - centre
+                whole = convert(gap * (float32(1) / step) + 63.5, int32)
+                store(quantised, i, convert(whole, uint8))
+                sums += gap * gap + centre * (convert(whole, float32) - 63) * (2 * step)
             for i in range(width // 4):
-                offsets[(here * width // 4 + i) * lanes + lane] = retype(quantised, int32)[i]
-            term[0], term[lanes], term[2 * lanes] = -2 * step, 126 * signed * step, square
-        group, first = group + groups, first + size
+                words[i * lanes] = retype(quantised, int32)[i]
+            terms[0], terms[lanes] = -2 * step, total(sums) + pointer(tree.margins, float32)[child]
+            retype(terms, int32)[2 * lanes] = child
+        first += sizes[node]
 
 
 @routine
-def descend(address: int, point: Any, pull: float, beam: int, probes: int, work: Any) -> tuple[int, Any, Any]:
+def descend(
+    address: int, point: Any, query: Any, form: Any, pull: float, beam: int, probes: int, taper: float, work: Any
+) -> tuple[int, Any, Any]:
     """The best `probes` leaves, as their count, numbers and scores, which lie in `work` (see `work_size`).
 
-    A centroid c scores |point - c|^2 when `pull` is 1, and -2 point.c when it is 0.
+    `query` and `form` are what `quantise` made of the point. A centroid c scores |point - c|^2 plus its margin when
+    `pull` is 1, and -2 point.c when it is 0. With a `taper`, an easy query gets fewer leaves: see `tapered_bound`.
     """
     tree = record(address, TREE)
     width, lanes, room = tree.width, register_bytes() // 4, tree.lanes + SLACK
-    centroids, node_spans = pointer(tree.centroids, float32), pointer(tree.spans, int32)
-    children, terms, offsets = pointer(tree.children, int32), pointer(tree.terms, float32), pointer(tree.offsets, int8)
-    quantised, scores, values = retype(work, int32), at(work, width), at(work, width + room)
-    nodes, groups = retype(at(values, room), int32), retype(at(values, 2 * room), int32)
-    nodes[0], count = tree.root, min(1, tree.depth)
+    first_groups, stored = pointer(tree.first_groups, int32), pointer(tree.groups, int32)
+    words, (step, query_sum, square) = lanes * (width // 4 + _TERMS), form
+    scores, values, bases = work, at(work, room), at(work, 2 * room)
+    nodes, groups = retype(at(work, 3 * room), int32), retype(at(work, 4 * room), int32)
+    nodes[0], values[0], count = tree.root, square * pull, min(1, tree.depth)
+    quads = retype(query, int32)
     for level in range(tree.depth - 1, -1, -1):
         size = 0
         for n in range(count):
-            span = at(node_spans, 3 * nodes[n])
-            anchor = at(centroids, span[2] * width)
-            step, base = _quantise(point, anchor, pull, width, np.int64(63), retype(quantised, uint8))
-            for group in range(span[0], span[1]):
-                block = at(offsets, group * lanes * width)
-                a = b = c = d = splat(0, int32, WORDS)
-                for i in range(0, width // 4, 4):
-                    a = dot4(a, splat(quantised[i], int32, WORDS), load(block, 4 * lanes * i, BYTES))
-                    b = dot4(b, splat(quantised[i + 1], int32, WORDS), load(block, 4 * lanes * (i + 1), BYTES))
-                    c = dot4(c, splat(quantised[i + 2], int32, WORDS), load(block, 4 * lanes * (i + 2), BYTES))
-                    d = dot4(d, splat(quantised[i + 3], int32, WORDS), load(block, 4 * lanes * (i + 3), BYTES))
-                term = at(terms, 3 * lanes * group)
-                squares = load(term, 2 * lanes, WORDS) * pull
-                products = convert(a + b + c + d, float32) * load(term, 0, WORDS) + load(term, lanes, WORDS)
-                found = products * step + squares + base
-                store(scores, size * lanes, found)
-                unresolved = at_most(found, squares * UNRESOLVED) if pull else 0
-                while unresolved:
-                    lane = lowest_bit(unresolved)
-                    child = at(centroids, children[group * lanes + lane] * width)
-                    scores[size * lanes + lane] = squared_distance(point, child, width)
-                    unresolved &= unresolved - 1
-                groups[size] = group
+            for group in range(first_groups[nodes[n]], first_groups[nodes[n] + 1]):
+                groups[size], bases[size] = group, values[n]
                 size += 1
-        count = smallest(scores, size * lanes, beam if level else probes, values, nodes)
+        for g in range(size):
+            block, coming = at(stored, groups[g] * words), at(stored, groups[min(g + _GROUPS_AHEAD, size - 1)] * words)
+            offsets = retype(block, uint8)
+            a = b = splat(0, int32, WORDS)
+            for i in range(0, width // 4, 4):
+                for line in range(0, 4 * lanes, LINE // 4):
+                    prefetch(coming, lanes * i + line)
+                a = dot4(a, load(offsets, 4 * lanes * i, BYTES), splat(quads[i], int32, WORDS))
+                b = dot4(b, load(offsets, 4 * lanes * (i + 1), BYTES), splat(quads[i + 1], int32, WORDS))
+                a = dot4(a, load(offsets, 4 * lanes * (i + 2), BYTES), splat(quads[i + 2], int32, WORDS))
+                b = dot4(b, load(offsets, 4 * lanes * (i + 3), BYTES), splat(quads[i + 3], int32, WORDS))
+            prefetch(coming, words - 2 * lanes)
+            prefetch(coming, words - 1)
+            terms = retype(at(block, lanes * width // 4), float32)
+            scales = load(terms, 0, WORDS)
+            found = (convert(a + b, float32) - 63 * query_sum) * step * scales + load(terms, lanes, WORDS) * pull
+            found += bases[g]
+            store(scores, g * lanes, found)
+            # 110 * width * scale^2 is about the offset's squared length.
+            unresolved = at_most(found, (scales * scales * (110 * width) + square) * _UNRESOLVED) if pull else 0
+            while unresolved:
+                lane = lowest_bit(unresolved)
+                child = block[words - lanes + lane]
+                distance = squared_distance(point, at(pointer(tree.centroids, float32), child * width), width)
+                scores[g * lanes + lane] = distance + pointer(tree.margins, float32)[child]
+                unresolved &= unresolved - 1
+        size, wanted = size * lanes, beam if level else probes
+        pad(scores, size)
+        if taper:
+            bound = tapered_bound(scores, size, taper * wanted, (wanted + 7) // 8, values)
+        else:
+            bound = rough_bound(scores, size, wanted, values)
+        count = gather(scores, size, bound, wanted, values, nodes)
         for n in range(count):
-            nodes[n] = children[groups[nodes[n] // lanes] * lanes + nodes[n] % lanes]
+            nodes[n] = stored[(groups[nodes[n] // lanes] + 1) * words - lanes + nodes[n] % lanes]
     return count, nodes, values
 
 
 @routine
 def work_size(address: int) -> int:
-    tree = record(address, TREE)
-    return tree.width + 4 * (tree.lanes + SLACK)
+    return 5 * (record(address, TREE).lanes + SLACK)
 
 
 @routine
 def _nearest_with(address: int, points: np.ndarray, beam: int, leaves: np.ndarray, work: np.ndarray) -> None:
     tree = record(address, TREE)
-    width, wanted = tree.width, leaves.shape[1]
+    width, wanted, query = tree.width, leaves.shape[1], retype(at(work, 0), int8)
     for row in range(len(points)):
         point = at(points, row * width)
-        count, nodes, _ = descend(address, point, float32(1), beam, max(wanted, 4), at(work, 0))
+        form, probes = quantise(point, width, query), max(wanted, int64(6))
+        count, nodes, _ = descend(address, point, query, form, float32(1), beam, probes, float32(0), at(work, width))
         best, closest = 0, np.inf
         for n in range(count):
             distance = squared_distance(point, at(pointer(tree.centroids, float32), nodes[n] * width), width)
@@ -217,4 +227,4 @@ def _nearest_with(address: int, points: np.ndarray, beam: int, leaves: np.ndarra
 
 @kernel
 def _nearest(address: int, points: np.ndarray, beam: int, leaves: np.ndarray) -> None:
-    _nearest_with(address, points, beam, leaves, np.empty(work_size(address), np.float32))
+    _nearest_with(address, points, beam, leaves, np.empty(points.shape[1] + work_size(address), np.float32))

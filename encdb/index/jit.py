@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -62,7 +63,10 @@ def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None
             for _ in queue:  # after an error or Ctrl-C, the other threads take nothing more
                 pass
 
-    helpers = [pool().submit(drain) for _ in range(min(threads or cores(), len(jobs)) - 1)]
+    helpers = []
+    with suppress(RuntimeError):  # no thread starts once the interpreter is shutting down
+        for _ in range(min(threads or cores(), len(jobs)) - 1):
+            helpers.append(pool().submit(drain))
     try:
         drain()
     finally:

@@ -7,96 +7,64 @@ and the caller loads that and calls again.
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int32, uint8, uint32
+from numba import float32, float64, int8, int32, uint8, uint32
 from numba.extending import register_jitable
 
-from encdb.index.beam import TREE, descend, work_size
-from encdb.index.codes import LANES, TERM_BYTES, scan, tabulate
+from encdb.index.beam import TREE, descend, quantise, work_size
+from encdb.index.codes import LANES
 from encdb.index.jit import kernel, routine
-from encdb.index.layout import LINE, structure
-from encdb.index.rerank import PREFETCH_BYTES, rerank, square
-from encdb.index.select import SLACK, smallest
-from encdb.index.simd import at, load, pointer, prefetch, record, retype, store
+from encdb.index.layout import structure
+from encdb.index.leaves import detail_of, list_slabs, refine_list, scan_leaves
+from encdb.index.rerank import rerank, square
+from encdb.index.select import SLACK, gather, pad, rough_bound, trim
+from encdb.index.simd import at, pointer, record, retype
 from encdb.index.space import COSINE, IP, project
 
 # Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
 PROTECTED, HAMMING = 3, 4
 VIEW = structure(
     "metric dim stride bits space tree"  # `space` is unused by a host, whose queries come as points
-    " leaf_spans slabs slab_rows"  # each leaf's first slab and size, or -1; the slabs; their row numbers
+    " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
     " listed listed_rows"  # with no tree, the rows to rank
     " widen strict"  # scan more leaves while the farthest still matter; never scan more to find k rows
 )
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
 OUTER_SHARE = 0.25
+TAPER = 3.0
 SCORES_AT_FIRST = 1 << 14
 
 
 @routine
-def beam_for(probes: int) -> int:
-    return probes // 2 + (probes > 1) + 1
+def _beam_for(probes: int) -> int:
+    return probes // 2 + 1 + (probes > 2)
+
+
+@routine
+def _scanned_for(bits: int, k: int, leaves: int) -> int:
+    """How many rows go from the scan to be refined. Longer codes need fewer."""
+    return int(k + (k * (leaves + 8)) ** 0.5 * 40 / bits**0.5)
 
 
 @register_jitable
 def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
-    """How many rows to rerank. Longer codes need fewer, and a host's global codes many more."""
+    """The most rows to rerank. A host's global codes, which have no details, need many more."""
     if metric == HAMMING:
         return k
     if metric == PROTECTED:
         return int(2 * k + 12 * (k * probes) ** 0.5)
-    return int(k + (k * (probes + 8)) ** 0.5 * 20 / bits**0.5)
+    return int(k + 1 + (k * (probes + 8)) ** 0.5 * 4.7 / bits**0.5)
 
 
 @routine
-def _scan_leaves(view: Any, point: Any, leaves: Any, bases: Any, count: int, work: Any, slabs: Any, scores: Any) -> int:
-    """Score every row of the leaves. `work` starts with the query as the codes see it. Returns the slabs read."""
-    tree, bits, leaf_spans = record(view.tree, TREE), view.bits, pointer(view.leaf_spans, int32)
-    stored, size = pointer(view.slabs, uint8), LANES * (TERM_BYTES + bits // 8)
-    shifted, tables = at(work, bits), retype(at(work, 2 * bits), uint8)
-    own_tables = at(tables, 8 * bits)
-    read = 0
-    for n in range(count):
-        first = leaf_spans[2 * leaves[n]]
-        for slab in range(first, first + (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES):
-            slabs[read] = slab
-            read += 1
-    ahead = PREFETCH_BYTES // size + 1
-    for i in range(min(ahead, read)):
-        for j in range(0, size, LINE):
-            prefetch(stored, slabs[i] * size + j)
-    common = tabulate(work, bits, tables)
-    done = 0
-    for n in range(count):
-        (step, floor), chosen = common, tables
-        if view.metric <= COSINE and pointer(tree.flags, uint8)[leaves[n]]:
-            centroid = at(pointer(tree.centroids, float32), leaves[n] * bits)
-            for i in range(0, bits, 16):
-                store(shifted, i, load(point, i, 16) - load(centroid, i, 16))
-            (step, floor), chosen = tabulate(shifted, bits, own_tables), own_tables
-        base = bases[n] if view.metric <= IP else float32(0)
-        for _ in range((leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES):
-            if done + ahead < read:
-                for j in range(0, size, LINE):
-                    prefetch(stored, slabs[done + ahead] * size + j)
-            scan(at(stored, slabs[done] * size), bits, chosen, step, floor, base, at(scores, done * LANES))
-            done += 1
-    return read
-
-
-@routine
-def _outer_share(leaf_spans: Any, leaves: Any, bases: Any, count: int, positions: Any, found: int) -> float:
+def _outer_share(bases: Any, count: int, slabs: Any, found: Any, short: int) -> float:
     """The share of the short list that came from the farther half of the leaves scanned."""
-    mean = 0.0
+    mean, outer = 0.0, 0
     for n in range(count):
         mean += bases[n] / count
-    outer = end = i = 0
-    for n in range(count):
-        end += (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES * LANES
-        while i < found and positions[i] < end:
-            outer += bases[n] > mean
-            i += 1
-    return outer / found
+    for i in range(short):
+        outer += bases[slabs[2 * (found[i] // LANES) + 1]] > mean
+    return outer / short
 
 
 @routine
@@ -164,26 +132,39 @@ def _answer(
     if short > capacity:
         return _CRAMPED
     if not short:
-        pull, leaf_spans = float32(view.metric <= COSINE), pointer(view.leaf_spans, int32)
-        count, leaves, bases = descend(view.tree, point, pull, beam_for(probes), probes, at(coded, 6 * view.bits))
+        plain, leaf_spans, bits = view.metric <= IP, pointer(view.leaf_spans, int32), view.bits
+        bytewise = retype(at(coded, bits), int8)
+        spare = at(coded, bits + tree.width)
+        form, pull = quantise(point, tree.width, bytewise), float32(view.metric <= COSINE)
+        more = probes < tree.leaves
+        taper = float32(TAPER * (pull and more and not view.widen))
+        beam = _beam_for(probes) if more else probes
+        count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
         size = 0
         for n in range(count):
             if leaf_spans[2 * leaves[n]] < 0:
                 _ask(view, needs, leaves, count, rows, short)
                 return _MISSING
             size += leaf_spans[2 * leaves[n] + 1]
-        more = probes < tree.leaves
         if size < k and more and not view.strict:
             return _WIDER
         if size + LANES * count + SLACK > capacity:
             return _CRAMPED
-        read = _scan_leaves(view, point, leaves, bases, count, coded, slabs, scores)
-        short = smallest(scores, read * LANES, depth_for(view.metric, view.bits, k, probes), values, found)
-        if view.widen and more and _outer_share(leaf_spans, leaves, bases, count, found, short) > OUTER_SHARE:
+        read = list_slabs(view, leaves, count, slabs)
+        scan_leaves(view, coded, leaves, bases, slabs, read, spare, scores)
+        depth = depth_for(view.metric, bits, k, probes)
+        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth
+        pad(scores, read * LANES)
+        bound = rough_bound(scores, read * LANES, wanted, values)
+        short = gather(scores, read * LANES, bound, 2 * wanted if plain else wanted, values, found)
+        if view.widen and more and _outer_share(bases, count, slabs, found, short) > OUTER_SHARE:
             return _WIDER
+        if plain:
+            refine_list(view, point, bytewise, form, leaves, slabs, found, values, short, spare)
+            short = trim(values, found, short, depth)
         rows = retype(scores, uint32)
         for i in range(short):
-            rows[i] = pointer(view.slab_rows, uint32)[slabs[found[i] // LANES] * LANES + found[i] % LANES]
+            rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
     if listing:
         for i in range(short):
             slots[i] = rows[i]
@@ -230,7 +211,7 @@ def search(
     With no room in `distances`, a query's answer is the row numbers of its short list.
     """
     view = record(address, VIEW)
-    fixed = 2 * max(view.stride, 2 * view.dim) + record(view.tree, TREE).width + 6 * view.bits
+    fixed = 2 * max(view.stride, 2 * view.dim) + 2 * record(view.tree, TREE).width + 6 * view.bits
     work, room = np.empty(fixed + work_size(view.tree), np.float32), np.empty(4 * SCORES_AT_FIRST, np.float32)
     left, listing = 0, distances.shape[1] == 0
     for q in range(len(queries)):

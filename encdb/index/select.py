@@ -1,4 +1,7 @@
-"""Picking the smallest scores by bisecting a threshold with vector compares, which beats a heap on branches."""
+"""Picking the smallest scores by bisecting a threshold with vector compares, which beats a heap on branches.
+
+Every buffer has `SLACK` floats of room past its scores, and `pad` fills that of the scores before they are read.
+"""
 
 from typing import Any
 
@@ -8,73 +11,126 @@ from numba import float32, int32, int64
 from encdb.index.jit import routine
 from encdb.index.simd import (
     at_most,
-    count_bits,
     greatest,
     least,
     load,
     lowest_bit,
     maximum,
     minimum,
+    retype,
     splat,
     store,
+    tally,
+    total,
     view,
 )
 
 LARGEST = np.finfo(np.float32).max
-SLACK = 64  # every buffer given to `smallest` has this much room past its scores
+SLACK = 64
 
 
 @routine
-def _threshold(values: Any, size: int, wanted: int, spare: int) -> float:
-    """A bound with `wanted` to `wanted + spare` of the values at or below it; more only where they tie."""
+def pad(scores: Any, size: int) -> None:
+    """NaN is neither counted nor an extreme."""
+    for i in range(0, SLACK, 16):
+        store(scores, size + i, splat(np.nan, float32, 16))
+
+
+@routine
+def _count(values: Any, size: int, bound: float) -> int:
+    counts = splat(0, int32, 16)
+    for i in range(0, size, 16):
+        counts = tally(counts, load(values, i, 16), bound)
+    return total(counts)
+
+
+@routine
+def _extremes(values: Any, size: int) -> tuple[float, float]:
     lows, highs = splat(LARGEST, float32, 16), splat(-LARGEST, float32, 16)
     for i in range(0, size, 16):
         lanes = load(values, i, 16)
         lows, highs = minimum(lanes, lows), maximum(lanes, highs)
+    return least(lows), min(greatest(highs), LARGEST)
+
+
+@routine
+def _threshold(values: Any, size: int, wanted: int, most: int) -> float:
+    """A bound with `wanted` to `most` of the values at or below it; more only where they tie."""
+    lowest, highest = _extremes(values, size)
     # Bisect over the floats' bit patterns, put in order, so that it ends in 32 steps whatever their range.
-    low, high = int64(view(least(lows), int32)), int64(view(min(greatest(highs), LARGEST), int32))
+    low, high = int64(view(lowest, int32)), int64(view(highest, int32))
     low, high = low ^ (low >> 31 & 0x7FFFFFFF), high ^ (high >> 31 & 0x7FFFFFFF)
     while low < high:
         middle = (low + high) >> 1
         bound = view(int32(middle ^ (middle >> 31 & 0x7FFFFFFF)), float32)
-        count = 0
-        for i in range(0, size, 16):
-            count += count_bits(at_most(load(values, i, 16), bound))
-        if wanted <= count <= wanted + spare:
+        count = _count(values, size, bound)
+        if (wanted <= count) & (count <= most):
             return bound
-        high = middle if count > wanted else high
-        low = low if count > wanted else middle + 1
+        over = -int64(count > wanted)
+        low, high = (low & over) | (middle + 1 & ~over), (middle & over) | (high & ~over)
     return view(int32(high ^ (high >> 31 & 0x7FFFFFFF)), float32)
 
 
 @routine
-def smallest(scores: Any, size: int, wanted: int, values: Any, positions: Any) -> int:
-    """Write the `wanted` smallest finite scores and their positions, in order of position. Returns how many."""
-    for i in range(0, SLACK, 16):
-        store(scores, size + i, splat(np.inf, float32, 16))
-    bound = LARGEST
-    columns = (2 * wanted + 47) // 16 * 16
-    if size > 2 * columns:
-        # The `wanted` smallest of the columns' minima are real scores, so they bound the answer from above.
-        for column in range(0, columns, 16):
-            lows = splat(LARGEST, float32, 16)
-            for i in range(column, size, columns):
-                lows = minimum(load(scores, i, 16), lows)
-            store(values, column, lows)
-        bound = _threshold(values, columns, wanted, wanted // 8)
-    count = 0
-    for i in range(0, size, 64):
-        bits = at_most(load(scores, i, 32), bound) | at_most(load(scores, i + 32, 32), bound) << 32
-        while bits:
-            position = i + lowest_bit(bits)
-            values[count], positions[count] = scores[position], position
-            count += 1
-            bits &= bits - 1
-    if count <= wanted:
+def rough_bound(scores: Any, size: int, wanted: int, values: Any) -> float:
+    """A bound with at least `wanted` scores at or below it, if there are so many, and usually a quarter more."""
+    columns = (2 * wanted + 63) // 64 * 64
+    if size <= 2 * columns:
+        return _threshold(scores, size, wanted, wanted + wanted // 4)
+    # Each column's minimum is a real score, so a bound for those holds for the scores too.
+    for column in range(0, columns, 64):
+        low = high = splat(LARGEST, float32, 32)
+        for i in range(column, size, columns):
+            low, high = minimum(load(scores, i, 32), low), minimum(load(scores, i + 32, 32), high)
+        store(values, column, low)
+        store(values, column + 32, high)
+    return _threshold(values, columns, wanted, wanted + wanted // 8)
+
+
+@routine
+def tapered_bound(scores: Any, size: int, budget: float, fewest: int, values: Any) -> float:
+    """The bound on squared distances at which count * (bound / nearest)^4 reaches `budget`.
+
+    So a query with a clear nearest centroid takes few, though `fewest` at least, and one among many alike takes more.
+    """
+    nearest = max(_extremes(scores, size)[0], float32(0))
+    ratio, step = float32(1), float32(1)
+    for _ in range(8):
+        trial = ratio + step
+        ratio += step * float32(_count(scores, size, nearest * trial) * (trial * trial) ** 2 <= budget)
+        step *= float32(0.5)
+    bound = nearest * (ratio + step + step)
+    return bound if _count(scores, size, bound) >= fewest else rough_bound(scores, size, fewest, values)
+
+
+@routine
+def gather(scores: Any, size: int, bound: float, most: int, values: Any, positions: Any) -> int:
+    """Write the scores within `bound`, or the smallest `most` of them, and their positions, in order of position."""
+    # First list the stretches that hold any, then walk their bits: neither loop has a branch to mispredict.
+    masks, stretches = retype(values, int32), 0
+    for i in range(0, size, 32):
+        bits = at_most(load(scores, i, 32), bound)
+        masks[2 * stretches], masks[2 * stretches + 1] = bits, i
+        stretches += bits != 0
+    count = stretch = 0
+    while stretch < stretches:
+        bits = masks[2 * stretch]
+        positions[count] = masks[2 * stretch + 1] + lowest_bit(bits)
+        masks[2 * stretch] = bits = int32(bits & bits - 1)
+        stretch += bits == 0
+        count += 1
+    for i in range(count):
+        values[i] = scores[positions[i]]
+    return trim(values, positions, count, most)
+
+
+@routine
+def trim(values: Any, positions: Any, count: int, most: int) -> int:
+    """Keep the smallest `most` of a list, in place and in order. Of equals, the earliest stay."""
+    if count <= most:
         return count
-    store(values, count, splat(np.nan, float32, 16))  # padding that is neither counted nor an extreme
-    bound = _threshold(values, count, wanted, int64(0))
-    ties = wanted
+    pad(values, count)
+    bound, ties = _threshold(values, count, most, most), most
     for i in range(count):
         ties -= values[i] < bound
     kept = 0

@@ -275,8 +275,14 @@ def at_most(typing: Any, vector: Any, bound: Any) -> Any:
 
 
 @intrinsic
-def count_bits(typing: Any, bits: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, sig, args: builder.ctpop(args[0])
+def tally(typing: Any, counts: Any, vector: Any, bound: Any) -> Any:
+    """Add 1 to each int32 lane of `counts` whose float lane is at most `bound`."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        lanes = builder.fcmp_ordered("<=", args[1], _as_vector(context, builder, args[2], bound, vector))
+        return builder.sub(args[0], builder.sext(lanes, args[0].type))
+
+    return counts(counts, vector, bound), lower
 
 
 @intrinsic

@@ -5,7 +5,6 @@ A vector in these coordinates is a *point*. The rotation spreads its energy over
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from numba import float32, float64, int32
 from encdb.index.jit import kernel, routine, summation
 from encdb.index.layout import Layout, addresses, round_up, structure
 from encdb.index.simd import at, exchange, load, pointer, record, retype, store
+from encdb.lazy import cached_property
 
 L2, COSINE, IP = 0, 1, 2
 METRICS = {"l2": L2, "cosine": COSINE, "ip": IP}

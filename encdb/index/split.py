@@ -10,7 +10,8 @@ from encdb.index.tree import Tree
 
 CANDIDATES = 48  # leaves that a row may move to in one pass
 ROUTING_BEAM = 16
-REMOTE = 8  # a leaf this many of its radii from the origin is remote; see `codes.encode`
+MARGIN = 0.35  # of a leaf's squared radius; see `Beam`
+REMOTE = 6  # a leaf this many of its radii from the origin is remote; see `codes.encode`
 
 
 def route(space: Space, tree: Tree, sources: np.ndarray) -> np.ndarray:
@@ -20,11 +21,12 @@ def route(space: Space, tree: Tree, sources: np.ndarray) -> np.ndarray:
 
 
 def encode(space: Space, tree: Tree, sources: np.ndarray, leaves: np.ndarray) -> np.ndarray:
-    entries = np.empty((len(sources), codes.TERM_BYTES + space.width // 8), np.uint8)
+    entries = np.zeros((len(sources), codes.entry_bytes(space.width)), np.uint8)
     pull = float(space.metric != "ip")
 
     def fill(span: slice) -> None:
-        codes.encode(space.points_at(sources[span]), leaves[span], tree.centroids, tree.remote, pull, entries[span])
+        points = space.points_at(sources[span])
+        codes.encode(points, leaves[span], tree.centroids, tree.remote, tree.margins, pull, entries[span])
 
     parallel(fill, spans(len(sources), CHUNK_FLOATS // 4 // space.width))
     return entries
@@ -43,23 +45,23 @@ def split(
     def points_of(rows: np.ndarray) -> np.ndarray:
         return space.points_at(sources[rows])
 
-    def describe(rows: np.ndarray) -> tuple[np.ndarray, bool]:
+    def describe(rows: np.ndarray) -> tuple[np.ndarray, bool, float]:
         points = points_of(rows)
         centroid = points.mean(axis=0, dtype=np.float64).astype(np.float32)
         points -= centroid
         spread = np.sort(np.einsum("ij,ij->i", points, points))[len(rows) // 2]
-        return centroid, bool(centroid @ centroid > REMOTE**2 * spread)
+        return centroid, bool(centroid @ centroid > REMOTE**2 * spread), MARGIN * spread
 
     families = [inside[group] for group in groups_of(homes[inside])]
     divided = parallel(lambda rows: partition(points_of, rows, size, 256), families, 1 if len(families) < 64 else None)
     pieces = [piece for family in divided for piece in family]
-    centroids, remote = zip(*map(describe, pieces), strict=True)
+    centroids, remote, margins = zip(*map(describe, pieces), strict=True)
 
     tree, homes = tree.copy(), homes.copy()
     touched = tree.parent[full]
     tree.remove(full)
     fresh = tree.add(np.stack(centroids))
-    tree.remote[fresh] = remote
+    tree.remote[fresh], tree.margins[fresh] = remote, margins
     homes[np.concatenate(pieces)] = np.repeat(fresh, [len(piece) for piece in pieces])
     if regroup:
         tree.regroup()

@@ -1,18 +1,18 @@
 """The tree's shape: leaves come and go, and the levels above follow them."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from encdb.index.beam import Beam
 from encdb.index.kmeans import groups_of, nearest, partition, recentre
+from encdb.lazy import cached_property
 
 FANOUT = 24
 MOST_CHILDREN = 3 * FANOUT
 MOST_AT_TOP = 512
 FLAT_LEAVES = 128  # up to here, a search reads every leaf's centroid
-_HEADER_BYTES = 8
+_HEADER_BYTES = 12
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Tree:
     parent: np.ndarray  # int32
     level: np.ndarray  # int8
     remote: np.ndarray  # uint8; see `codes.encode`
+    margins: np.ndarray  # float32; see `Beam`
     centroids: np.ndarray  # float32 (nodes, width)
 
     @staticmethod
@@ -37,23 +38,29 @@ class Tree:
         tree = cls._blank(size, (entries.shape[1] - _HEADER_BYTES) // 4)
         tree.parent[nodes] = entries[:, :4].view("<i4")[:, 0]
         tree.level[nodes], tree.remote[nodes] = entries[:, 4], entries[:, 5]
+        tree.margins[nodes] = entries[:, 8:12].view("<f4")[:, 0]
         tree.centroids[nodes] = entries[:, _HEADER_BYTES:].view("<f4")
         return tree
 
     @classmethod
     def _blank(cls, size: int, width: int) -> "Tree":
         centroids = np.zeros((size, width), np.float32)
-        return cls(np.full(size, -1, np.int32), np.full(size, -1, np.int8), np.zeros(size, np.uint8), centroids)
+        parent, level = np.full(size, -1, np.int32), np.full(size, -1, np.int8)
+        return cls(parent, level, np.zeros(size, np.uint8), np.zeros(size, np.float32), centroids)
 
-    def entries(self, nodes: np.ndarray, centroids: np.ndarray) -> np.ndarray:
-        """The stored form of some nodes, with the centroids given."""
+    def entries(self, nodes: np.ndarray, protected: np.ndarray | None = None) -> np.ndarray:
+        """The stored form of some nodes; for a host, just their places and their `protected` centroids."""
         header = np.zeros((len(nodes), _HEADER_BYTES), np.uint8)
-        header[:, :4] = self.parent[nodes, None].astype("<i4").view(np.uint8)
-        header[:, 4], header[:, 5] = self.level[nodes], self.remote[nodes]
+        header[:, :4], header[:, 4] = self.parent[nodes, None].astype("<i4").view(np.uint8), self.level[nodes]
+        if protected is None:
+            header[:, 5], header[:, 8:] = self.remote[nodes], self.margins[nodes, None].astype("<f4").view(np.uint8)
+        centroids = self.centroids[nodes] if protected is None else protected
         return np.hstack([header, centroids.astype("<f4").view(np.uint8)])
 
     def copy(self) -> "Tree":
-        return Tree(self.parent.copy(), self.level.copy(), self.remote.copy(), self.centroids.copy())
+        return Tree(
+            self.parent.copy(), self.level.copy(), self.remote.copy(), self.margins.copy(), self.centroids.copy()
+        )
 
     @cached_property
     def beam(self) -> Beam:
@@ -68,7 +75,7 @@ class Tree:
                 level[nodes] = self.level[nodes]
                 nodes = np.unique(self.parent[nodes])
                 nodes = nodes[nodes >= 0]
-        return Beam(self.parent, level, self.centroids, self.remote)
+        return Beam(self.parent, level, self.centroids, self.remote, self.margins)
 
     def at_level(self, level: int) -> np.ndarray:
         return np.flatnonzero(self.level == level).astype(np.int32)
@@ -78,18 +85,19 @@ class Tree:
         size = len(old.level)
         changed = self.level >= 0
         changed[:size] = (self.level[:size] != old.level) | (self.parent[:size] != old.parent)
-        changed[:size] |= (self.remote[:size] != old.remote) | (self.centroids[:size] != old.centroids).any(axis=1)
+        changed[:size] |= (self.remote[:size] != old.remote) | (self.margins[:size] != old.margins)
+        changed[:size] |= (self.centroids[:size] != old.centroids).any(axis=1)
         return np.flatnonzero(changed)
 
     def add(self, centroids: np.ndarray, level: int = 0) -> np.ndarray:
         """New nodes, each under the nearest node of the level above."""
         if (short := len(centroids) - np.count_nonzero(self.level < 0)) > 0:
             more = self._blank(short, self.centroids.shape[1])
-            for name in ("parent", "level", "remote", "centroids"):
+            for name in ("parent", "level", "remote", "margins", "centroids"):
                 setattr(self, name, np.concatenate([getattr(self, name), getattr(more, name)]))
         nodes, above = self.at_level(-1)[: len(centroids)], self.at_level(level + 1)
         self.parent[nodes] = above[nearest(centroids, self.centroids[above])] if len(above) else -1
-        self.level[nodes], self.remote[nodes], self.centroids[nodes] = level, 0, centroids
+        self.level[nodes], self.remote[nodes], self.margins[nodes], self.centroids[nodes] = level, 0, 0, centroids
         return nodes
 
     def remove(self, nodes: np.ndarray) -> None:
