@@ -15,7 +15,7 @@ def report(data: Path) -> None:
     photos, preset = corel.load("corel1k", data), PRESETS["ppcbir"]
     heading(
         "PP-CBIR on Corel-1k, ranked by a host under aspe (the paper's own figures are only plotted)",
-        ["Extractor", "P@10", "P@20", "Published P@10", "Published P@20", *COST_COLUMNS],
+        ["Extractor", "P@10", "P@20", "One probe P@10", "One probe P@20", *COST_COLUMNS],
     )
     for name in ("vlad-sift", "vlad-orb"):
         descriptors = list(build(name).prepared(photos.paths))

@@ -180,7 +180,8 @@ class Extractor:
     def _prepare_one(self, data: bytes, thumbnails: bool) -> _Prepared | Unreadable:
         try:
             image = decode(data, self.side)
-            facts, small = dict(image.info), thumbnail(image) if thumbnails else None
+            facts = {str(name): value for name, value in image.info.items()}
+            small = thumbnail(image) if thumbnails else None
             return _Prepared(self.prepare(image), small, facts)
         except (ImageError, MissingExtraError) as error:
             return error

@@ -111,7 +111,7 @@ def decode(data: bytes, side: int | None = None) -> Image.Image:
         with _huge_turn if image.width * image.height > _HUGE_PIXELS else nullcontext():
             image.load()
             turn, facts = _read_exif(image)
-            kind, profile = image.format, image.info.get("icc_profile")
+            profile = image.info.get("icc_profile")
             image = _flatten(image)
             if side and (factor := min(image.size) // (2 * side)) > 1:
                 image = image.reduce(factor)
@@ -119,7 +119,8 @@ def decode(data: bytes, side: int | None = None) -> Image.Image:
         if turn in _UPRIGHT:
             image = image.transpose(_UPRIGHT[turn])
             width, height = (height, width) if turn >= 5 else (width, height)
-    image.info = {"width": width, "height": height, "format": "JPEG" if kind == "MPO" else kind, **facts}
+    image.info = {"width": width, "height": height, "format": image_format(data)}
+    image.info.update(facts.items())
     return image
 
 

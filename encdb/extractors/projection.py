@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_SHRINKAGE = 1.0
+_SHRINKAGE = 0.1  # of the mean variance, added to that within classes in every direction
 _ROTATION_STEPS = 50
 
 

@@ -63,7 +63,7 @@ def _walk(root: Path, seen: set[str]) -> Iterator[tuple[Path, OSError | None]]:
         except OSError as error:
             yield folder, error
             continue
-        inner = []
+        inner: list[Path] = []
         for name in names:
             path = folder / name
             if not os.path.isdir(path):

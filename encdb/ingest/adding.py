@@ -93,10 +93,22 @@ def add(
     progress = progress or (lambda stage, done, total: None)
 
     if not db.extractor.fitted and (sample := _sample(roots)):
-        progress("fitting", 0, len(sample))
-        db.fit(sample, None if labels is None else [labels(path) for path in sample])
+        db.fit(_Watched(sample, progress), None if labels is None else [labels(path) for path in sample])
         progress("fitting", len(sample), len(sample))
     return _Run(db, roots, base, metadata, progress).run(executor, thumbnails)
+
+
+class _Watched(list[Path]):
+    """A sample that reports how far the extractor has read it."""
+
+    def __init__(self, paths: list[Path], progress: Callable[[str, int, int], None]) -> None:
+        super().__init__(paths)
+        self._progress = progress
+
+    def __iter__(self) -> Iterator[Path]:
+        for done in range(len(self)):
+            self._progress("fitting", done, len(self))
+            yield self[done]
 
 
 def _photos(roots: list[Path]) -> Iterator[Path]:
@@ -159,6 +171,7 @@ class _Run:
         extractor = self.db.extractor
         assert extractor is not None
         with _Writer(self.db, extractor) as self.writer:
+            rows: Iterator[Extracted | Exception]
             if extractor.fitted:
                 rows = extractor.scan(files(), thumbnails=thumbnails, executor=executor)
             else:  # No photo could be read for fitting. This pass only lists why.

@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 
 import encdb
 from encdb.extractors import images
+from encdb.extractors.reduced import Reduced
 from encdb.ingest import Report, add, adding, file_id
 from tests.photos import Swatch, photo, picture, saved
 
@@ -167,7 +168,8 @@ def test_ctrl_c_keeps_what_was_extracted(db, folder):
 def test_a_killed_run_resumes(folder, tmp_path):
     script = """if True:
         import os, sys, encdb
-        from encdb.ingest import add, adding
+        from encdb.extractors.reduced import Reduced
+from encdb.ingest import add, adding
         from tests.photos import Swatch
         adding._COMMIT_ROWS = 8
         db = encdb.create(sys.argv[1], encdb.Key.from_bytes(bytes(range(32))), extractor=Swatch())
@@ -215,6 +217,19 @@ def test_the_sample_is_drawn_from_every_folder(make_db, folder, monkeypatch):
     seen = []
     add(make_db(extractor="vlad-orb,words=2,pca=8"), folder, labels=lambda path: seen.append(path) or path.parent)
     assert (len(seen), len({path.parent for path in seen})) == (12, 3)
+
+
+def test_fitting_shows_progress_and_costs_no_second_run_of_the_model(make_db, folder, monkeypatch):
+    monkeypatch.setattr(adding, "FIT_SAMPLE", 12)
+    inner, counts, steps = Swatch(), [], []
+    inner.embed = lambda prepared: counts.append(len(prepared)) or Swatch().embed(prepared)
+    db = make_db(extractor=Reduced(inner, pca=8))
+    write(folder, album(20))
+    add(db, folder, progress=lambda *step: steps.append(step))
+    assert sum(counts) == 20
+    assert steps[:13] == [("fitting", done, 12) for done in range(13)]
+    for record in db.records():
+        assert record.vector == pytest.approx(db.extractor.features([record.image()]).vectors[0], abs=1e-5)
 
 
 def test_with_nothing_to_fit_on_the_damage_is_still_listed(make_db, folder):
