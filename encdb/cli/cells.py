@@ -10,7 +10,7 @@ _MISSING = {"n/a", "na", "#n/a", "nan", "null", "none", "-", "\\n"}
 _SPACES = " '\u2019\u00a0\u202f"
 # No leading zeros or plus signs, and no more digits than fit in 64 bits: those are postcodes, phones and serials.
 _NUMBER = r"-?(0|[1-9][0-9]{0,17}|[1-9][0-9]{0,2}([%s][0-9]{3}){1,5})([%s][0-9]+)?([eE][-+][0-9]{1,2})?"
-_MARKS = {"point": ".,", "comma": ",."}
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal mark, and that between thousands
 _NUMBERS = {name: re.compile(_NUMBER % (group + _SPACES, mark)) for name, (mark, group) in _MARKS.items()}
 _CLEAR_DATES = ["%Y-%m-%d", "%Y/%m/%d", "%d.%m.%Y", "%d-%b-%Y", "%d-%b-%y", "%d %b %Y", "%d %B %Y", "%b %d, %Y"]
 _CLEAR_DATES += ["%B %d, %Y"]

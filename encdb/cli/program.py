@@ -54,8 +54,8 @@ def _terminate_as_interrupt() -> Iterator[None]:
 
 
 class Program(click.Group):
-    def __init__(self, *args: Any, sections: Mapping[str, Sequence[click.Command]], **options: Any) -> None:
-        super().__init__(*args, commands=[command for part in sections.values() for command in part], **options)
+    def __init__(self, name: str, sections: Mapping[str, Sequence[click.Command]], **options: Any) -> None:
+        super().__init__(name, [command for part in sections.values() for command in part], **options)
         self.sections = sections
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -1,5 +1,6 @@
 """The gallery, the keyless server, copying between stores, and shell completion."""
 
+from pathlib import Path
 from typing import Any
 
 import click
@@ -8,32 +9,45 @@ import encdb
 from encdb.cli import options
 from encdb.cli.options import LOCATION, PATH, POSITIVE
 from encdb.cli.output import announce_compiling, note, progress, report, size
+from encdb.cli.passphrases import unlock
 from encdb.cli.upkeep import target_options
 
 PORT = click.IntRange(0, 65535)
 
 
 @click.command()
-@options.with_database
+@options.location_argument
+@options.key_option
 @click.option("--port", type=PORT, default=0, metavar="N", help="Default: any free one.")
 @click.option("--browser/--no-browser", default=True, help="Open the gallery in the browser. Default: yes.")
+@click.option("--read-only", is_flag=True, help="Do not offer to delete.")
 @options.host_option
 @options.weights_option
-def ui(db: "encdb.Database", port: int, browser: bool, host: str | None) -> None:
+def ui(
+    location: str,
+    key_file: Path | None,
+    port: int,
+    browser: bool,
+    read_only: bool,
+    host: str | None,
+    weights: Path | None,
+) -> None:
     """Browse and search in a local gallery.
 
     It listens on this machine only, and answers only to the token in the address that it prints.
     """
     from encdb.gallery import Gallery
 
+    key = unlock(key_file)[0]
+    db = options.open_database(location, key, weights=weights)
     if options.ranking_host(db, host):
         raise click.UsageError("ui uses --host only with a preset that scrambles photos")
-    with Gallery(db, port) as gallery:
-        print(gallery.url, flush=True)
-        note("The gallery is at this address until you press Ctrl-C.")
-        if browser:
-            gallery.open_browser()
+    with Gallery(db, port, writable=key.role == "owner" and not read_only) as gallery:
         try:
+            print(gallery.url, flush=True)
+            note("The gallery is at this address until you press Ctrl-C.")
+            if browser:
+                gallery.open_browser()
             gallery.serve_forever()
         except KeyboardInterrupt:
             note("Closed.")
