@@ -17,8 +17,9 @@ from obstore.store import S3Store
 from encdb.errors import AccessError, DatabaseClosedError, StorageError
 from encdb.storage.remote import check_channel, check_patience, printable
 
-# A search reads about a hundred blocks at once, and should wait for one round trip.
-PARALLEL_REQUESTS = 128
+# A search reads about a hundred blocks at once, and should wait for one round trip. Threads start when first needed.
+# obstore's async calls would need none, but its own threads then enter Python, and can abort the process at exit.
+_THREADS = ThreadPoolExecutor(256, "encdb-s3")
 PROBE = "probe"
 _CREDENTIALS = (
     "access_key_id",
@@ -32,6 +33,15 @@ _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def _start(work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    try:
+        return _THREADS.submit(work, *arguments)
+    except RuntimeError:  # pools take no work once the main thread has ended, as in an exit handler
+        done: Future[Result] = Future()
+        done.set_result(work(*arguments))
+        return done
 
 
 def _setting(config: dict[str, Any], *names: str) -> Any:
@@ -86,7 +96,6 @@ class Bucket:
             self._store_once = S3Store(name, retry_config={"max_retries": 0}, **config)
         except exceptions.BaseError as error:
             raise ValueError(f"cannot use {self.location}: {str(error).splitlines()[0]}") from None
-        self._threads = ThreadPoolExecutor(PARALLEL_REQUESTS, "encdb-s3")
         self._closed = False
 
     def _check_usable(self) -> None:
@@ -174,12 +183,18 @@ class Bucket:
     def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Make requests side by side."""
         self._check_usable()
-        return list((map if len(items) < 2 else self._threads.map)(work, items))
+        if len(items) < 2:
+            return list(map(work, items))
+        started = [_start(work, item) for item in items]
+        try:
+            return [each.result() for each in started]
+        finally:
+            for each in started:
+                each.cancel()
 
     def start_put(self, path: str, data: bytes) -> Future[None]:
         self._check_usable()
-        return self._threads.submit(self.put, path, data)
+        return _start(self.put, path, data)
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False)

@@ -1,0 +1,1 @@
+from tests.remote.fixtures import cleanup, fresh, no_ambient_credentials  # noqa: F401
