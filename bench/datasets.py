@@ -84,6 +84,15 @@ def _sift_1m(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     return _sift(_photos(data, "corel10k"), 1_000_000, rng), _sift(_photos(data, "corel1k"), QUERIES, rng)
 
 
+def sift_pool(data: Path) -> np.ndarray:
+    """1.81 million SIFT descriptors in random order, as uint8."""
+    path = CACHE / "sift-pool.npy"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        np.save(path, _sift(_photos(data, "corel10k"), 1_810_000, np.random.default_rng(1)).astype(np.uint8))
+    return np.load(path)
+
+
 def _dino_500k(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return _patch_tokens(_photos(data, "corel10k"), 50, rng), _patch_tokens(_photos(data, "corel1k"), 2, rng)
 

@@ -137,7 +137,7 @@ def pack(entries: np.ndarray, rows: np.ndarray, sizes: np.ndarray, slabs: np.nda
                     column = at(target, 2 * (lane % 16) + lane // 16)
                     for i in range(TERM_BYTES, coded):
                         column[LANES * i] = source[i]
-                    detail = retype(at(details, (slab * LANES + lane) * details.shape[1]), uint32)
+                    detail = retype(at(details, (slab * LANES + lane) * details.shape[2]), uint32)
                     detail[0] = rows[entry]
                     for i in range((entries.shape[1] - coded) // 4):
                         detail[1 + i] = retype(at(source, coded), uint32)[i]
