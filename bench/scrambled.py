@@ -23,9 +23,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import encdb
 from bench import corel
 from bench.datasets import CACHE
+from encdb.audit import audit, table
+from encdb.audit.photos import scrambled_findings
+from encdb.audit.sample import square_photo
 from encdb.crypto.perceptual import BlockScramble, HybridCipher
-from encdb.extractors import scrambled
+from encdb.extractors import build, scrambled
+from encdb.extractors.neural import Neural
 from encdb.extractors.pipeline import batches, cores
+from encdb.extractors.projection import principal_axes
 
 FOLDER = CACHE / "scrambled"
 VIT, HYBRID = "vit-eir", "hybrid-densenet"
@@ -120,7 +125,7 @@ def report_retrieval(preset: str, data: Path) -> None:
     print("|" + " --- |" * (len(depths) + 5))
     for name, (_, _, paper) in ((name, run) for name, run in RUNS.items() if run[0] == preset):
         if not (file := FOLDER / f"{name}.npz").exists():
-            print(f"| {name} | not trained: `python -m bench.scrambled {name}` |")
+            print(f"| {name} | not trained: `python -m bench scrambled {name}` |")
             continue
         with np.load(file) as saved:
             measured, facts = precisions(photos, saved["vectors"], depths), json.loads(str(saved["facts"]))
@@ -142,8 +147,22 @@ def report_ciphers() -> None:
         print(f"| {width} x {height} | {' | '.join(cells)} |")
 
 
+def report_audit(data: Path) -> None:
+    """What `encdb audit` finds, from cached features so that it takes seconds."""
+    photos, extractor = corel.load("corel10k", data), build("dinov2")
+    assert isinstance(extractor, Neural)
+    features = photos.features(extractor)
+    features = features - features.mean(axis=0)
+    findings = audit(features @ principal_axes(features, 128), labels=photos.labels, known=300, limit=len(features))
+    findings += scrambled_findings([square_photo(path) for path in photos.paths], photos.labels)
+    header, rows = table(findings)
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(row)} |")
+
+
 def report(data: Path) -> None:
-    for name in RUNS if torch.cuda.is_available() else ["vit-cpu"]:
+    on_gpu = [name for name in RUNS if not name.endswith("-cpu")] if torch.cuda.is_available() else []
+    for name in ["vit-cpu", *on_gpu]:
         if not (FOLDER / f"{name}.npz").exists():
             print(f"(training {name}, once)", flush=True)
             train(name, data)
@@ -152,18 +171,17 @@ def report(data: Path) -> None:
         report_retrieval(preset, data)
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", help=f"train these anew, and print no report: {', '.join(RUNS)}")
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--audit", action="store_true", help="print the leakage audit in place of the report")
     options = parser.parse_args(arguments)
     if unknown := set(options.runs) - set(RUNS):
         parser.error(f"unknown run {unknown.pop()}")
     for name in options.runs:
         train(name, options.data)
-    if not options.runs:
+    if options.audit:
+        report_audit(options.data)
+    elif not options.runs:
         report(options.data)
-
-
-if __name__ == "__main__":
-    main()

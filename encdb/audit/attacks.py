@@ -2,11 +2,9 @@
 
 import numpy as np
 
+from encdb.extractors.projection import unit
+
 NEIGHBOURS = 10
-
-
-def unit(rows: np.ndarray) -> np.ndarray:
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
 
 
 def chance(labels: np.ndarray) -> float:
@@ -19,7 +17,7 @@ def grouping(rows: np.ndarray, labels: np.ndarray) -> float:
     """The share of each row's nearest others, by the cosine of centred rows, that are in its category."""
     # A shuffle keeps ties from favouring neighbours in the sample's order, which often follows the categories.
     order = np.random.default_rng(0).permutation(len(rows))
-    points, labels = unit(rows - rows.mean(axis=0))[order].astype(np.float32), labels[order]
+    points, labels = unit(rows - rows.mean(axis=0))[order], labels[order]
     k, same = min(NEIGHBOURS, len(rows) - 1), 0
     for start in range(0, len(points), 1024):
         far = -points[start : start + 1024] @ points.T

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from scipy.cluster.vq import kmeans2
 
-from encdb.audit.attacks import unit
 from encdb.errors import ImageError
 from encdb.extractors import Extractor, build, decode, read_image
+from encdb.extractors.projection import unit
 from encdb.extractors.scrambled.labels import find_photos, labelled_photos, read_text
 
 LEAST_ROWS = 40
@@ -45,7 +45,7 @@ def load(
         paths, names = _photos(source, labels)
         rows = _draw(len(paths), names, limit, rng)
         progress(f"reading {len(rows):,} photos")
-        photos = [_square(paths[row]) for row in rows]
+        photos = [square_photo(paths[row]) for row in rows]
         vectors = _extract([paths[row] for row in rows], extractor)
     else:
         vectors, names = _vectors(source), _labels(labels)
@@ -53,7 +53,7 @@ def load(
         vectors = vectors[rows]
     if not np.isfinite(vectors).all() or not vectors.any(axis=1).all():
         raise ValueError("the sample holds a vector that is all zeros, or has a NaN or an infinity")
-    vectors = unit(vectors.astype(np.float64)).astype(np.float32)
+    vectors = unit(vectors.astype(np.float64))
     numbers = _clusters(vectors, rng) if names is None else np.unique(names[rows], return_inverse=True)[1]
     if not 1 < len(set(numbers)) < len(numbers):
         raise ValueError("the audit needs a sample of at least two categories, with more than one row in some")
@@ -80,7 +80,7 @@ def _photos(folder: StrPath, labels: Labels) -> tuple[list[Path], np.ndarray | N
     return paths, np.array([each[0] for each in parts]) if in_subfolders else None
 
 
-def _square(path: Path) -> np.ndarray:
+def square_photo(path: Path) -> np.ndarray:
     try:
         return np.asarray(decode(read_image(path), _PHOTO_SIDE).resize((_PHOTO_SIDE, _PHOTO_SIDE)))
     except ImageError as error:

@@ -12,7 +12,8 @@ from encdb.audit.sample import Sample
 from encdb.crypto.keys import Key
 from encdb.database import create
 
-_WATCHED_QUERIES = 1000  # Each opens the database anew.
+# Each watched query opens the database anew, so they are few, and drawn from few categories.
+_WATCHED, _WATCHED_IN_A_CATEGORY = 300, 30
 
 
 def scheme_findings(folder: Path, scheme: str, sample: Sample, known: int, epsilon: float) -> Iterator[Finding]:
@@ -28,7 +29,8 @@ def scheme_findings(folder: Path, scheme: str, sample: Sample, known: int, epsil
         db.insert(range(len(vectors)), vectors)
         snapshot = db._known
         yield from attack(THIEF, views.stolen_rows(snapshot))
-        watched = slice(_WATCHED_QUERIES)
+        members = (np.flatnonzero(labels == each)[:_WATCHED_IN_A_CATEGORY] for each in np.argsort(-np.bincount(labels)))
+        watched = np.concatenate(list(members))[:_WATCHED]
         share = grouping(views.block_reads(location, key, vectors[watched]), labels[watched])
         yield Finding(scheme, HOST, "grouping of queries by the blocks read", share, chance(labels[watched]))
         if snapshot.settings.hosted:

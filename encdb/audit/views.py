@@ -56,7 +56,7 @@ def host_view(location: Path, trapdoor: Trapdoor, rows: np.ndarray) -> HostView:
     ticket, _ = Trapdoor.from_bytes(trapdoor.to_bytes()).for_host()
     host = Hosted.connect(LocalStore(location), None)
     try:
-        snapshot = host.unlock(ticket.database, ticket.index_key).latest()
+        snapshot = host.unlock(ticket.database, ticket.index_key, ticket.verify).latest()
         width = snapshot.shared["host"]["width"]
         ciphertexts = np.empty((len(rows), width))
         for part, arena, slots in snapshot.host_index.rows.visit(rows):
