@@ -24,6 +24,8 @@ from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable,
 if TYPE_CHECKING:
     from encdb.database import Database
 
+Progress = Callable[[str, int, int], None]
+
 FIT_SAMPLE = 2_000
 
 # A commit is due at the first of these. They bound both memory and the work that a crash can lose.
@@ -68,7 +70,7 @@ def add(
     *,
     metadata: Callable[[Path], Mapping[str, Any] | None] | None = None,
     labels: Callable[[Path], Any] | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
     executor: Executor | None = None,
     thumbnails: bool = True,
     relative_to: StrPath | None = None,
@@ -92,30 +94,29 @@ def add(
             raise ValueError(f"{root} is not inside {base}")
     progress = progress or (lambda stage, done, total: None)
 
-    if not db.extractor.fitted and (sample := _sample(roots)):
+    if not db.extractor.fitted and (sample := _sample(roots, progress)):
         db.fit(_Watched(sample, progress), None if labels is None else [labels(path) for path in sample])
-        progress("fitting", len(sample), len(sample))
     return _Run(db, roots, base, metadata, progress).run(executor, thumbnails)
 
 
 class _Watched(list[Path]):
     """A sample that reports how far the extractor has read it."""
 
-    def __init__(self, paths: list[Path], progress: Callable[[str, int, int], None]) -> None:
+    def __init__(self, paths: list[Path], progress: Progress) -> None:
         super().__init__(paths)
         self._progress = progress
 
     def __iter__(self) -> Iterator[Path]:
         for done in range(len(self)):
-            self._progress("fitting", done, len(self))
             yield self[done]
+            self._progress("fitting", done + 1, len(self))
 
 
 def _photos(roots: list[Path]) -> Iterator[Path]:
     return (path for path, error in walk(roots) if error is None and is_photo(path))
 
 
-def _sample(roots: list[Path]) -> list[Path]:
+def _sample(roots: list[Path], progress: Progress) -> list[Path]:
     """Up to `FIT_SAMPLE` readable photos, drawn evenly from all the folders."""
     rng = random.Random(0)
     drawn: list[Path] = []
@@ -124,6 +125,7 @@ def _sample(roots: list[Path]) -> list[Path]:
             drawn.append(path)
         elif (slot := rng.randrange(count + 1)) < FIT_SAMPLE:
             drawn[slot] = path
+    progress("fitting", 0, len(drawn))
     with ThreadPoolExecutor(cores()) as pool:
         return [path for path, sound in zip(drawn, pool.map(_decodes, drawn), strict=True) if sound]
 
@@ -155,7 +157,7 @@ class _Run:
     roots: list[Path]
     base: Path | None
     metadata: Callable[[Path], Mapping[str, Any] | None] | None
-    progress: Callable[[str, int, int], None]
+    progress: Progress
 
     def run(self, executor: Executor | None, thumbnails: bool) -> Report:
         self.report = Report()
