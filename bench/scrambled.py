@@ -1,7 +1,8 @@
 """ViT-EIR and HybridEnc on Corel-10k, and the speed of their ciphers.
 
 Training is slow, so each run's vectors, which `HostModel` extracts from scrambled photos, are cached. The report
-stores them in a sealed database and searches it. It trains what is missing only where that takes minutes.
+stores them in a sealed database and searches it. By itself it trains only `vit-cpu`; name any other run to train it.
+Those that end in -cpu or -1k take minutes on a CPU, and the rest are meant for a GPU.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import timeit
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,28 +37,46 @@ FOLDER = CACHE / "scrambled"
 VIT, HYBRID = "vit-eir", "hybrid-densenet"
 DEPTHS = {VIT: (1, 10, 20, 80), HYBRID: (20, 100)}
 
-# Name: preset, options of `train`, and the paper's precision at each depth.
-RUNS: dict[str, tuple[str, dict[str, Any], tuple[float, ...]]] = {
-    "vit-cpu": (VIT, {"device": "cpu"}, (0.675, 0.645, 0.631, 0.553)),
-    "vit-4": (VIT, {"grid": 2}, (0.584, 0.543, 0.521, 0.421)),
-    "vit-16": (VIT, {"grid": 4}, (0.621, 0.582, 0.559, 0.458)),
-    "vit-64": (VIT, {"grid": 8}, (0.675, 0.645, 0.631, 0.553)),
-    "vit-256": (VIT, {"grid": 16}, (0.668, 0.628, 0.611, 0.525)),
-    "vit-1024": (VIT, {"grid": 32}, ()),
-    "vit-pretrained": (VIT, {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}, ()),
-    "hybrid-cpu": (HYBRID, {"device": "cpu", "size": 64, "epochs": 6, "batch_size": 32}, (0.683, 0.441)),
-    "hybrid": (HYBRID, {}, (0.683, 0.441)),
-    "hybrid-unchanged": (HYBRID, {"inverted": False}, (0.679, 0.439)),
-    "raw-all": (HYBRID, {"raw": True}, (0.683, 0.441)),
-    "raw-channel": (HYBRID, {"raw": True, "steps": "channel"}, (0.924, 0.695)),
-    "raw-bit": (HYBRID, {"raw": True, "steps": "bit"}, (0.782, 0.527)),
-    "raw-zigzag": (HYBRID, {"raw": True, "steps": "zigzag"}, (0.785, 0.499)),
+
+class Run(NamedTuple):
+    preset: str
+    options: dict[str, Any]  # of `scrambled.train`
+    paper: tuple[float, ...] = ()  # the paper's precision at each of `DEPTHS`
+    photos: str = "corel10k"
+
+
+VIT_PAPER = {
+    2: (0.584, 0.543, 0.521, 0.421),
+    4: (0.621, 0.582, 0.559, 0.458),
+    8: (0.675, 0.645, 0.631, 0.553),
+    16: (0.668, 0.628, 0.611, 0.525),
 }
+HYBRID_VARIANTS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
+    "hybrid": ({}, (0.683, 0.441)),
+    "unchanged": ({"inverted": False}, (0.679, 0.439)),
+    "raw-all": ({"raw": True}, (0.683, 0.441)),
+    "raw-channel": ({"raw": True, "steps": "channel"}, (0.924, 0.695)),
+    "raw-bit": ({"raw": True, "steps": "bit"}, (0.782, 0.527)),
+    "raw-zigzag": ({"raw": True, "steps": "zigzag"}, (0.785, 0.499)),
+}
+BRIEF = {"device": "cpu", "size": 64, "batch_size": 32}
+CPU_RUNS = {
+    "vit-cpu": Run(VIT, {"device": "cpu"}, VIT_PAPER[8]),
+    **{f"vit-{g * g}-cpu": Run(VIT, {"device": "cpu", "grid": g, "epochs": 6}, VIT_PAPER[g]) for g in VIT_PAPER},
+    "hybrid-cpu": Run(HYBRID, BRIEF | {"epochs": 6}, HYBRID_VARIANTS["hybrid"][1]),
+    **{f"{n}-1k": Run(HYBRID, BRIEF | {"epochs": 4} | v[0], photos="corel1k") for n, v in HYBRID_VARIANTS.items()},
+}
+GPU_RUNS = {
+    **{f"vit-{g * g}": Run(VIT, {"grid": g}, VIT_PAPER.get(g, ())) for g in (*VIT_PAPER, 32)},
+    "vit-pretrained": Run(VIT, {"backbone": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}),
+    **{name: Run(HYBRID, *variant) for name, variant in HYBRID_VARIANTS.items()},
+}
+RUNS = CPU_RUNS | GPU_RUNS
 
 
-def split(preset: str, data: Path) -> corel.Corel:
+def split(preset: str, name: str, data: Path) -> corel.Corel:
     """Each paper's own: 8:2 for ViT-EIR and 7:3 for HybridEnc. Queries are neither trained on nor stored."""
-    photos = corel.load("corel10k", data)
+    photos = corel.load(name, data)
     if preset == VIT:
         return photos
     rng, classes = np.random.default_rng(0), np.unique(photos.labels)
@@ -67,8 +86,8 @@ def split(preset: str, data: Path) -> corel.Corel:
 
 def train(name: str, data: Path) -> None:
     """Train one run, pass every photo from client to host, and cache the vectors."""
-    preset, options, _ = RUNS[name]
-    photos = split(preset, data)
+    preset, options, _, collection = RUNS[name]
+    photos = split(preset, collection, data)
     key = encdb.Key.from_bytes(bytes(range(32)))
     with tempfile.TemporaryDirectory() as scratch:
         labels, model = Path(scratch, "labels.csv"), Path(scratch, "model.safetensors")
@@ -118,18 +137,17 @@ def precisions(photos: corel.Corel, vectors: np.ndarray, depths: tuple[int, ...]
     return [photos.precision(ids, k) for k in depths]
 
 
-def report_retrieval(preset: str, data: Path) -> None:
-    depths, photos = DEPTHS[preset], split(preset, data)
-    print(f"\n## {preset} on Corel-10k: {len(photos.stored):,} stored, {len(photos.queries):,} queries (paper)\n")
+def report_retrieval(preset: str, collection: str, data: Path) -> None:
+    depths, photos = DEPTHS[preset], split(preset, collection, data)
+    print(f"\n## {preset} on {collection}: {len(photos.stored):,} stored, {len(photos.queries):,} queries (paper)\n")
     print(f"| Run | {' | '.join(f'P@{k}' for k in depths)} | Parameters | MFLOPs | Training | Hardware |")
     print("|" + " --- |" * (len(depths) + 5))
-    for name, (_, _, paper) in ((name, run) for name, run in RUNS.items() if run[0] == preset):
-        if not (file := FOLDER / f"{name}.npz").exists():
-            print(f"| {name} | not trained: `python -m bench scrambled {name}` |")
+    for name, run in RUNS.items():
+        if (run.preset, run.photos) != (preset, collection) or not (file := FOLDER / f"{name}.npz").exists():
             continue
         with np.load(file) as saved:
             measured, facts = precisions(photos, saved["vectors"], depths), json.loads(str(saved["facts"]))
-        cells = [f"{value:.3f}" + (f" ({paper[at]:.3f})" if paper else "") for at, value in enumerate(measured)]
+        cells = [f"{value:.3f}" + (f" ({run.paper[at]:.3f})" if run.paper else "") for at, value in enumerate(measured)]
         cells += [f"{facts['parameters'] / 1e6:.2f} M", f"{facts['flops'] / 1e6:,.0f}"]
         cells += [f"{facts['seconds']:.0f} s ({facts['cpu_seconds']:.0f} s of CPU)", facts["hardware"]]
         print(f"| {name} | {' | '.join(cells)} |")
@@ -161,14 +179,13 @@ def report_audit(data: Path) -> None:
 
 
 def report(data: Path) -> None:
-    on_gpu = [name for name in RUNS if not name.endswith("-cpu")] if torch.cuda.is_available() else []
-    for name in ["vit-cpu", *on_gpu]:
-        if not (FOLDER / f"{name}.npz").exists():
-            print(f"(training {name}, once)", flush=True)
-            train(name, data)
+    if not (FOLDER / "vit-cpu.npz").exists():
+        train("vit-cpu", data)
     report_ciphers()
-    for preset in DEPTHS:
-        report_retrieval(preset, data)
+    for preset, collection in dict.fromkeys((run.preset, run.photos) for run in RUNS.values()):
+        report_retrieval(preset, collection, data)
+    if missing := [name for name in RUNS if not (FOLDER / f"{name}.npz").exists()]:
+        print(f"\nNot trained here. `python -m bench scrambled RUN...` trains any of: {' '.join(missing)}")
 
 
 def main(arguments: list[str]) -> None:
