@@ -6,7 +6,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-_MISSING = {"n/a", "na", "#n/a", "nan", "null", "none", "-", "\\n"}
+_MISSING = {"n/a", "na", "#n/a", "nan", "null", "none", "-", "\\n", "#div/0!", "#value!", "#ref!", "#num!", "#name?"}
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF08, 0xFF1A)} | {0x2212: ord("-")}  # full-width forms; minus
 _SPACES = " '\u2019\u00a0\u202f"
 # No leading zeros or plus signs, and no more digits than fit in 64 bits: those are postcodes, phones and serials.
 _NUMBER = r"-?(0|[1-9][0-9]{0,17}|[1-9][0-9]{0,2}([%s][0-9]{3}){1,5})([%s][0-9]+)?([eE][-+][0-9]{1,2})?"
@@ -30,12 +31,21 @@ def _boolean(cell: str) -> bool:
 
 
 def _number(decimal: str, cell: str) -> int | float:
-    text = cell.replace("\u2212", "-")
+    text = cell.translate(_TO_ASCII)
+    if text.endswith("-") or text[0] + text[-1] == "()":  # negatives as accounts write them
+        text = "-" + text[:-1].removeprefix("(")
     if not _NUMBERS[decimal].fullmatch(text):
         raise ValueError(cell)
     mark, group = _MARKS[decimal]
     text = re.sub(f"[{group}{_SPACES}]", "", text).replace(mark, ".")
     return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def stray_text(cells: list[str]) -> str | None:
+    """The first cell that keeps a column of mostly numbers from being numbers, unless it is a code such as 007."""
+    others = [cell for cell in cells if not any(each.fullmatch(cell) for each in _NUMBERS.values())]
+    others = [cell for cell in others if cell.lower() not in _MISSING]
+    return others[0] if 0 < 2 * len(others) < len(cells) and not others[0].isdigit() else None
 
 
 def _date_reader(order: str) -> Callable[[str], str]:

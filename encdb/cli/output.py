@@ -96,20 +96,19 @@ def progress(doing: str, *, in_bytes: bool = False) -> Iterator[Advance]:
         yield lambda stage, done, total: bar.update(task, description=shown(stage), completed=done, total=total)
 
 
+class _Announcer:
+    said = False
+
+    def notify(self, event: Any) -> None:
+        if not self.said:
+            _Announcer.said = True
+            note("Compiling kernels for this processor. They are cached, so later runs start at once.")
+
+
 @cache
 def announce_compiling() -> None:
     """Explain the pause, once, if numba finds no kernels in its cache."""
     from numba.core import event
 
-    class Announcer(event.Listener):
-        said = False
-
-        def on_start(self, _: Any) -> None:
-            if not self.said:
-                self.said = True
-                note("Compiling kernels for this processor. They are cached, so later runs start at once.")
-
-        def on_end(self, _: Any) -> None:
-            pass
-
-    event.register("numba:compile", Announcer())
+    event.Listener.register(_Announcer)
+    event.register("numba:compile", _Announcer())

@@ -1,5 +1,6 @@
 """What surrounds every command: the grouped help, one-line errors, and exit codes."""
 
+import io
 import os
 import signal
 import sys
@@ -65,6 +66,8 @@ class Program(click.Group):
                 formatter.write_dl([(f"{each.name:{width}}", each.get_short_help_str(80)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with _terminate_as_interrupt(), warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")

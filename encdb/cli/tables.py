@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from encdb.cli.cells import UnclearCellError, column_values
+from encdb.cli.cells import UnclearCellError, column_values, stray_text
 from encdb.cli.output import FORMULA_STARTS
 from encdb.inputs import MAX_METADATA_BYTES
 
@@ -55,7 +56,7 @@ def read_rows(path: Path, keys: Sequence[str], hints: Hints) -> list[Row]:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, as UTF-16 does: save it again in UTF-8")
     try:
-        is_json = re.match(r"\s*(\[\s*)?\{", text)
+        is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\[\s*)?\{", text)
         rows = list(_json_rows(text)) if is_json else _csv_rows(text, keys, hints)
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from None
@@ -152,6 +153,11 @@ def _convert(rows: list[Row], name: str, is_text: bool, separator: str, hints: H
     except UnclearCellError as error:
         line = filled[cells.index(error.cell)].line
         raise ValueError(f"line {line}: in the column {name!r}, {error}; or pass --text {name!r}") from None
+    if not (values or is_text) and (stray := stray_text(cells)):
+        line = filled[cells.index(stray)].line
+        warnings.warn(
+            f"the column {name!r} is stored as text, since {stray!r} on line {line} is no number", stacklevel=1
+        )
     for row, cell in zip(filled, cells, strict=True):
         if not values:
             guarded = cell[0] == "'" and cell[1:].lstrip().startswith(FORMULA_STARTS)

@@ -1,9 +1,12 @@
 """What the gallery's page may ask. Ids travel as text, since JavaScript's numbers lose large integers."""
 
+import re
 import shlex
 from base64 import b64decode, b64encode
 from io import BytesIO
 from typing import Any
+
+from rich.filesize import decimal
 
 from encdb.database import Database
 from encdb.database.export import file_name
@@ -117,7 +120,7 @@ class Views:
         except (AccessError, ImageError):
             pass
         fields = [
-            {"name": shown(name), "value": shown(value), "filter": _same_as(name, value)}
+            {"name": shown(name), "value": _readable(name, value), "filter": _same_as(name, value)}
             for name, value in record.metadata.items()
         ]
         about = {"label": label(record.id), "id": shown(str(record.id)), "fields": fields}
@@ -132,6 +135,12 @@ class Views:
         if not self._writable:
             raise AccessError("this gallery is read-only")
         return {"deleted": self._db.delete([self._record(id).id])}
+
+
+def _readable(name: str, value: Any) -> str:
+    if name == "size" and type(value) is int and value >= 1000:
+        return decimal(value)
+    return re.sub(r"\A([-\d]{10})T([:\d]{8})(\.\d+)?", r"\1 \2 ", shown(value)).replace(" +00:00", " UTC").rstrip()
 
 
 def _same_as(name: str, value: Any) -> str | None:

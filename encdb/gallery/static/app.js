@@ -48,7 +48,7 @@ function describe({ view, request, name }, list) {
   }
   if (!shown) return [`No ${about.photos ? "photos" : "records"}`, none || "Put some in with 'encdb add'."];
   if (shown < list.total) return [counted(list.total), `The first ${counted(shown)} are shown. Filter to see others.`];
-  return [counted(shown), `Click one to find its like${about.photos ? ", or drop or paste a photo anywhere" : ""}.`];
+  return [counted(shown), `Click one to find similar${about.photos ? ", or drop or paste a photo anywhere" : ""}.`];
 }
 
 /** Returns false if a later request overtook this one. */
