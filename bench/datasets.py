@@ -1,6 +1,8 @@
 """The vector sets that the benchmarks run on, built once into a cache folder with exact ground truth."""
 
+import ast
 import os
+import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,13 +27,15 @@ class VectorSet:
     def recall(self, ids: np.ndarray) -> float:
         """Share of `ids` (queries x k) no farther than the true k-th neighbour, so that ties count."""
         count, k = ids.shape
-        found = distances(self.base[ids], self.queries[:count], self.metric)
+        found = distances(self.base, ids, self.queries[:count], self.metric)
         return float(np.mean((found <= self.truth[:count, k - 1 : k] * (1 + 1e-6) + 1e-7) & (ids >= 0)))
 
 
-def distances(rows: np.ndarray, queries: np.ndarray, metric: str) -> np.ndarray:
-    """Float64 distances from each query to its own rows (queries x k x dim). Cosine sets hold unit rows."""
-    squares = np.square(rows - queries[:, None, :], dtype=np.float64).sum(axis=2)
+def distances(base: np.ndarray, ids: np.ndarray, queries: np.ndarray, metric: str) -> np.ndarray:
+    """Float64 distances from each query to its own `ids` (queries x k). Cosine sets hold unit rows."""
+    squares = np.array(
+        [np.square(base[row] - query, dtype=np.float64).sum(axis=1) for row, query in zip(ids, queries, strict=True)]
+    )
     return squares / 2 if metric == "cosine" else np.sqrt(squares)
 
 
@@ -39,7 +43,7 @@ def ground_truth(base: np.ndarray, queries: np.ndarray, metric: str) -> np.ndarr
     import faiss
 
     _, ids = faiss.knn(queries, base, min(TRUTH_DEPTH, len(base)))
-    return np.sort(distances(base[ids], queries, metric), axis=1)
+    return np.sort(distances(base, ids, queries, metric), axis=1)
 
 
 def _photos(data: Path, name: str) -> list[Path]:
@@ -97,11 +101,59 @@ def _dino_500k(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.nda
     return _patch_tokens(_photos(data, "corel10k"), 50, rng), _patch_tokens(_photos(data, "corel1k"), 2, rng)
 
 
+def _cnn_2048(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """ResNet-50's last feature map: 49 places in each of 2,041 photos, and 8 in each of 250 others."""
+
+    def places(photos: list[Path], each: int) -> np.ndarray:
+        maps = (found.reshape(2048, 49).T for found in _feature_maps("resnet50.a1_in1k", photos))
+        return np.concatenate([found[rng.choice(49, each, replace=False)] for found in maps])
+
+    base = rng.permutation(places(list(rng.choice(_photos(data, "corel10k"), 2041, replace=False)), 49))
+    return base[:100_000], places(_photos(data, "corel1k")[::4], 8)
+
+
+def _text_768(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """DistilBERT's vectors for the tokens of the standard library's docstrings. The queries' are other docstrings."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "distilbert/distilbert-base-uncased"
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
+    trees = (ast.parse(path.read_bytes()) for path in Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef))
+    texts = sorted({" ".join(text.split()) for node in nodes if (text := ast.get_docstring(node))})
+    remaining = iter(rng.permutation(len(texts)))
+
+    def tokens(count: int, most: int) -> np.ndarray:
+        found: list[np.ndarray] = []
+        while len(found) < count:
+            encoded = tokenizer(texts[next(remaining)], truncation=True, max_length=256, return_tensors="pt")
+            with torch.inference_mode():
+                states = model(encoded["input_ids"]).last_hidden_state[0, 1:-1].numpy()
+            found.extend(rng.permutation(states)[:most])
+        return _unit(rng.permutation(np.array(found[:count])))
+
+    queries = tokens(QUERIES, 10)
+    return tokens(100_000, 256), queries
+
+
 Builder = Callable[[Path, np.random.Generator], tuple[np.ndarray, np.ndarray]]
-SETS: dict[str, tuple[str, Builder]] = {"sift-1m": ("l2", _sift_1m), "dino-500k": ("cosine", _dino_500k)}
+SETS: dict[str, tuple[str, Builder]] = {
+    "sift-1m": ("l2", _sift_1m),
+    "dino-500k": ("cosine", _dino_500k),
+    "cnn-2048": ("l2", _cnn_2048),
+    "text-768": ("cosine", _text_768),
+}
 
 
 def load(name: str, data: Path) -> VectorSet:
+    """A set by name; `NAME@ROWS` is a random part of it."""
+    if "@" in name:
+        whole, rows = load(name.partition("@")[0], data), int(name.partition("@")[2])
+        base = whole.base[np.random.default_rng(0).permutation(len(whole.base))[:rows]]
+        if not (path := CACHE / f"{name}.truth.npy").exists():
+            np.save(path, ground_truth(base, whole.queries, whole.metric))
+        return VectorSet(name, whole.metric, base, whole.queries, np.load(path))
     metric, build = SETS[name]
     paths = [CACHE / f"{name}.{part}.npy" for part in ("base", "queries", "truth")]
     if not paths[-1].exists():

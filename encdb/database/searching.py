@@ -155,11 +155,15 @@ class Searching(Reading):
             options: dict[str, Any] = {"where": where, "probes": probes, "exact": exact, "max_distance": max_distance}
             return self._retried(lambda: self.search(self.trapdoor(query), k, **options))
         k, probes = search_sizes(k, probes)
-        owner = self._owner
-        found = owner.read_eagerly(self._find, query, k, probes, exact, None if where is None else Filter(where), 1)
-        ids, extras, distances, counts = found
-        if max_distance is None and counts[0] == k:
-            return Hits(owner, ids[0].tolist(), distances[0], None if extras is None else extras[0])
+        owner, test = self._owner, None if where is None else Filter(where)
+        if max_distance is None and not owner.store.remote:
+            # A search like the one before it, over a warm cache: Python's share of the time is what counts.
+            snapshot = owner.latest()
+            asked, (searcher, count, leaves) = snapshot.last_plan
+            again = asked == (k, probes, exact, test and test.key) and not snapshot.published
+            if again and searcher and (answer := searcher.search_one(_plain(snapshot, query), count, leaves)):
+                return Hits(owner, *answer)
+        found = owner.read_eagerly(self._find, query, k, probes, exact, test, 1)
         return Batch(owner, found.within(None if max_distance is None else _checked_distance(max_distance)))[0]
 
     @staticmethod

@@ -18,7 +18,8 @@ from encdb.index import codes
 from encdb.index.jit import spans
 from encdb.index.layout import LINE, aligned, round_up
 
-HEADROOM = 1.5  # an arena's room over the data's size, for what later writes replace
+HEADROOM = 1.5  # how far an arena fills past the data's size, with what later writes replace
+_GROWTH = 4  # address space, not memory, that an arena of rows reserves for a growing database
 _OBJECT_BYTES = 64  # what Python adds to a string
 _READ_BYTES = 1 << 23
 
@@ -147,14 +148,14 @@ class RowCache:
         if not len(missing):
             return self.filled
         entries, _ = self._table.get(missing)
-        names = records.names_of(entries, 0)
+        names, room = records.names_of(entries, 0), max(self.capacity, len(groups))
         unread = [position for position, name in enumerate(names) if name not in arena.places]
-        full = arena.used + len(unread) * self.group_rows > len(arena.ids)
+        full = arena.used + len(unread) * self.group_rows > min(len(arena.ids), room * self.group_rows)
         if unread and (full or arena.used // self.group_rows * self._group_bytes + arena.object_bytes > self._budget):
             del arena
             for user in list(self.users):
                 user.unbind()
-            size = max(self.capacity, len(groups)) * self.group_rows
+            size = max(room, min(_GROWTH * room, self._budget // self._group_bytes)) * self.group_rows
             self.filled = RowArena(size, self.stride, self._id_dtype), np.full_like(slots, -1)
             return self.load(groups)
         for span in spans(len(unread), max(64, _READ_BYTES // self._group_bytes)):

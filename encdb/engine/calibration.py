@@ -10,9 +10,9 @@ from encdb.index.rerank import exact_distances
 
 EXACT_ROWS = 2048  # a database of up to this many rows is searched exactly
 QUERIES = 200
-# Real queries lie farther from the rows than these do from each other, so the test is harder than the promise of
-# 0.95 for the nearest 10: this share of the nearest `CALIBRATED_K`.
-RECALL = 0.965
+# The promise is 0.95 of the nearest 10. These queries find themselves, and real ones lie farther from the rows, so
+# the test is harder: this share of the nearest so many.
+RECALLS = {11: 0.975, CALIBRATED_K: 0.955}
 _STEP = 1.2
 _MARGIN = 6  # true neighbours come from a search this many times wider than the one that is judged
 
@@ -30,33 +30,37 @@ class Calibration:
     ) -> None:
         self._metric, self._plain, self._leaves, self._queries, self._vectors = metric, plain, leaves, queries, vectors
         self._width = 0
-        self._truth: dict[int, np.ndarray] = {}
+        self._truth: dict[int, dict[int, set[int]]] = {}  # by k, then by query
 
     def _widen(self, probes: int) -> None:
         if self._width >= min(self._leaves, _MARGIN * probes):
             return
         self._width = max(256, 2 * _MARGIN * probes)
-        lists = self._plain.short_lists(self._queries, 2 * CALIBRATED_K, self._width)
-        self._truth = {}
+        lists = self._plain.short_lists(self._queries, 3 * CALIBRATED_K, self._width)
+        self._truth = {k: {} for k in RECALLS}
         step = max(1, (1 << 24) // (len(lists[0]) * self._queries.shape[1]))
         for first in range(0, len(lists), step):
             chunk = lists[first : first + step]
             sizes = np.array([len(rows) for rows in chunk])
             found = exact_distances(self._metric, self._queries[first:], self._vectors(np.concatenate(chunk)), sizes)
             for query, (rows, distances) in enumerate(zip(chunk, np.split(found, sizes.cumsum()), strict=False), first):
-                nearest = rows[distances <= np.sort(distances)[min(CALIBRATED_K, len(rows)) - 1]]
-                if 2 * len(nearest) <= len(rows):  # among more ties than that, any short list is right
-                    self._truth[query] = nearest
+                for k, truth in self._truth.items():
+                    nearest = rows[distances <= np.sort(distances)[min(k, len(rows)) - 1]]
+                    if 4 * len(nearest) <= 3 * len(rows):  # among more ties than that, any short list is right
+                        truth[query] = set(nearest.tolist())
 
     def _passes(self, searcher: Searcher, queries: np.ndarray, probes: int) -> bool:
         self._widen(probes)
-        lists = searcher.short_lists(queries, CALIBRATED_K, probes)
-        found = [len(set(truth.tolist()).intersection(lists[q].tolist())) for q, truth in self._truth.items()]
-        return bool(np.minimum(found, CALIBRATED_K).sum() >= RECALL * CALIBRATED_K * len(found))
+        for k, truth in self._truth.items():
+            lists = searcher.short_lists(queries, k, probes)
+            found = sum(min(k, len(nearest.intersection(lists[query].tolist()))) for query, nearest in truth.items())
+            if found < RECALLS[k] * k * len(truth):
+                return False
+        return True
 
-    def probes(self, searcher: Searcher, queries: np.ndarray, rows: int) -> int | None:
-        """The fewest probes that pass, or None if exact search would cost about as much."""
-        failed, passed = 2, 4
+    def probes(self, searcher: Searcher, queries: np.ndarray, rows: int, before: int | None) -> int | None:
+        """The fewest probes that pass, and at least half as many as `before`; None if exact search costs about as much."""
+        failed, passed = max(2, (before or 0) // 2), max(4, before or 0)
         while not self._passes(searcher, queries, passed):
             failed, passed = passed, 2 * passed
             if searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):

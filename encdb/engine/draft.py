@@ -136,7 +136,8 @@ class Draft:
 
     def _stored(self, rows: np.ndarray) -> Records:
         assert self._base is not None
-        return self._base.records(rows)
+        last = self._base.last_group
+        return last[1] if last and np.array_equal(last[0], rows) else self._base.records(rows)
 
     def _records(self, rows: np.ndarray) -> Records:
         """Live rows' records, whether this write added them or an earlier one."""
@@ -197,6 +198,7 @@ class Draft:
     def _calibrate(self) -> None:
         settings, count, tree, lock = self.settings, self.shared["count"], self.indexer.tree, self.writer.blocks.lock
         self.private["unreviewed"] = 0
+        before, host_before = self.private["probes"], self.shared["probes"]
         self.private["probes"] = self.shared["probes"] = None
         if count <= EXACT_ROWS:
             return
@@ -210,13 +212,13 @@ class Draft:
         sample = self._records(records.rows_of(run.keys, run.values, settings.group_rows)[sample_of(count, QUERIES)])
         plain = searcher("leaves", Ranking(METRICS[settings.metric], settings.dim, self._space, strict=True), tree)
         calibration = Calibration(settings.metric, plain, tree.beam.leaves, sample.vectors, self._vectors)
-        self.private["probes"] = calibration.probes(plain, sample.vectors, count)
+        self.private["probes"] = calibration.probes(plain, sample.vectors, count, before)
         if self.protector and not settings.published:
             run = self.tables["host_tree"].read()
             ranking = Ranking(PROTECTED, settings.cipher_width, strict=True)
             host = searcher("host_leaves", ranking, Tree.from_entries(run.keys, run.values))
             queries = self.protector.queries(sample.vectors, self.protector.learned(sample.extras))
-            self.shared["probes"] = calibration.probes(host, queries, count)
+            self.shared["probes"] = calibration.probes(host, queries, count, host_before)
 
     def commit(self, *, fold: bool = False) -> KeyedSnapshot:
         shared, private, indexed = self.shared, self.private, "indexer" in vars(self)
@@ -228,13 +230,14 @@ class Draft:
         shared["version"] += 1
         shared["groups"], private["cursor"] = self._heap.groups, self._heap.cursor
         tables = {kind: table.save(self.writer, fold=fold) for kind, table in self.tables.items()}
-        shared["tables"] = {kind: table.state() for kind, table in tables.items() if kind in SHARED_TABLES}
-        private["tables"] = {kind: table.state() for kind, table in tables.items() if kind not in SHARED_TABLES}
+        shared["tables"] = {kind: table.state for kind, table in tables.items() if kind in SHARED_TABLES}
+        private["tables"] = {kind: table.state for kind, table in tables.items() if kind not in SHARED_TABLES}
         blocks = self.writer.blocks
         raw = seal_root(self.ring, blocks, shared, private)
         self.writer.transaction.commit(raw, self.writer.dropped)
         previous = None if self._fresh else self._base
         snapshot = KeyedSnapshot(raw, self.ring, blocks, shared, private, tables, self._cache_bytes, previous)
+        snapshot.last_group = self._heap.last
         if indexed:
             snapshot.remember_tree("tree", self.indexer.tree)
         return snapshot

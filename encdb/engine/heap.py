@@ -9,6 +9,7 @@ from encdb.engine.blocks import BlockWriter
 from encdb.engine.packing import pack
 from encdb.engine.protector import Protector
 from encdb.engine.records import LIVE, Records
+from encdb.engine.run import distinct
 from encdb.engine.settings import GROUP_PAGE_SHIFT, Settings
 from encdb.engine.table import Table
 from encdb.index.jit import spans
@@ -41,7 +42,7 @@ class Heap:
         self._size = settings.group_rows
         self.groups = groups  # numbers handed out so far
         self.cursor = cursor  # the group at which the search for free rows goes on
-        self._sealed = False  # a group that this write has sealed cannot be read back, so not filled further
+        self.last: tuple[np.ndarray, Records] | None = None  # the last group sealed, which the next write may fill
 
     def _free_rows(self, groups: np.ndarray, least: int) -> np.ndarray:
         """The free rows of those groups that have at least `least`."""
@@ -53,7 +54,7 @@ class Heap:
     def allocate(self, count: int, live: int) -> np.ndarray:
         """Ascending numbers for `count` new rows, in a database that has `live`."""
         reused = np.empty(0, np.int64)
-        if self.groups and not self._sealed:
+        if self.groups and self.last is None:  # what this write has sealed cannot be read back, so is not filled
             parts, last = [], self.groups - 1
             wanted = min(count, int(LEAST_FILL * last * self._size) - live)
             for _ in range(-(-last >> GROUP_PAGE_SHIFT) if wanted > 0 else 0):
@@ -72,10 +73,11 @@ class Heap:
 
     def store(self, rows: np.ndarray, new: Records, protector: Protector | None) -> None:
         """Write records at ascending rows, with the live rows that share their groups."""
-        groups = np.unique(rows // self._size)
+        groups = distinct(rows // self._size)
         entries, found = self._tables["groups"].get(groups)
         self._writer.drop(records.names_of(entries[found]))
-        others = np.setdiff1d(records.rows_of(groups[found], entries[found], self._size), rows, assume_unique=True)
+        entries[:, :8] &= ~_bits(groups, rows, self._size)
+        others = records.rows_of(groups[found], entries[found], self._size)
         shared = 0
         if len(others):
             shared = int(rows.searchsorted((others[-1] // self._size + 1) * self._size))
@@ -85,11 +87,11 @@ class Heap:
             self._seal(together[order], merged.take(order), protector)
         if shared < len(rows):
             self._seal(rows[shared:], new.take(slice(shared, None)), protector)
-        self._sealed = True
 
     def _seal(self, rows: np.ndarray, batch: Records, protector: Protector | None) -> None:
-        groups, starts = np.unique(rows // self._size, return_index=True)
-        bounds, put, names = [*starts.tolist(), len(rows)], self._writer.put, []
+        owners = rows // self._size
+        bounds = [0, *((owners[1:] != owners[:-1]).nonzero()[0] + 1).tolist(), len(rows)]
+        groups, put, names = owners[bounds[:-1]], self._writer.put, []
         for span in spans(len(groups), max(1, _FLOATS_AT_ONCE // (self._size * self._settings.width))):
             first = bounds[span.start]
             part = batch.take(slice(first, bounds[span.stop]))
@@ -106,10 +108,11 @@ class Heap:
         mask = _bits(groups, rows, self._size)
         entries = np.hstack([mask, mask, np.frombuffer(b"".join(names), np.uint8).reshape(len(groups), -1)])
         self._tables["groups"] = self._tables["groups"].put(groups, entries)
+        self.last = rows[bounds[-2] :].copy(), batch.take(np.arange(bounds[-2], len(rows)))
 
     def delete(self, rows: np.ndarray) -> None:
         """Mark rows deleted. Their bytes stay in their group's block until it is rewritten or has no row left."""
-        groups = np.unique(rows // self._size)
+        groups = distinct(rows // self._size)
         entries, _ = self._tables["groups"].get(groups)
         entries[:, :8] &= ~_bits(groups, rows, self._size)
         alive = entries[:, :8].any(axis=1)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from encdb.engine.protector import Protector
+from encdb.engine.run import counted
 from encdb.engine.settings import Settings
 from encdb.engine.table import Table
 from encdb.index import split
@@ -12,7 +13,7 @@ from encdb.index.layout import addresses
 from encdb.index.space import Space
 from encdb.index.tree import Tree
 
-NEIGHBOURS = 8  # leaves around a split one whose rows may move to the new leaves
+NEIGHBOURS = 6  # leaves around a split one whose rows may move to the new leaves
 _NEIGHBOUR_FLOATS = 1 << 26  # fewer neighbours are read where their vectors would pass this
 
 
@@ -33,7 +34,7 @@ class Indexer:
         turnover: int,
     ) -> None:
         self._space, self._tables, self._vectors, self._settings = space, tables, vectors, settings
-        self._most, self._least = 2 * settings.leaf_size, settings.leaf_size // 3
+        self._most, self._least = round(1.7 * settings.leaf_size), settings.leaf_size // 3
         self._saved = self.tree = tree
         self.turnover = turnover  # leaves made or removed since the upper levels were last built
 
@@ -51,7 +52,7 @@ class Indexer:
             homes = np.repeat(self.tree.add(np.zeros((1, self._space.width), np.float32)), len(rows))
         else:
             homes = split.route(self._space, self.tree, sources)
-        leaves, added = np.unique(homes, return_counts=True)
+        leaves, added = counted(homes)
         full = leaves[self._sizes(leaves) + added > self._most]
         if not len(full):
             self._attach(rows, sources, codes, homes)
@@ -90,7 +91,7 @@ class Indexer:
         return self._tables["sizes"].get(leaves.astype(np.int64))[0].view("<i4")[:, 0]
 
     def _resize(self, homes: np.ndarray, sign: int) -> tuple[np.ndarray, np.ndarray]:
-        leaves, counts = np.unique(homes, return_counts=True)
+        leaves, counts = counted(homes)
         sizes = (self._sizes(leaves) + sign * counts).astype("<i4")
         self._tables["sizes"] = self._tables["sizes"].put(leaves, sizes)
         return leaves, sizes

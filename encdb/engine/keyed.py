@@ -20,7 +20,7 @@ from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.settings import Settings
 from encdb.engine.snapshot import Index, Snapshot, probes_for
 from encdb.engine.table import Table
-from encdb.index.jit import spans
+from encdb.index.jit import parallel, spans
 from encdb.index.layout import round_up
 from encdb.index.space import METRICS, Space
 from encdb.index.tree import Tree
@@ -67,6 +67,8 @@ class KeyedSnapshot(Snapshot):
         self.hosted, self.published = self.settings.hosted, self.settings.published
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]
+        self.last_group: tuple[np.ndarray, Records] | None = None  # from the write that made this version
+        self.last_plan: tuple[object, Plan] = None, Plan(None, 0, 0)
         self._filtered: dict[bytes, tuple[Searcher | Scanner, int]] = {}
 
     def blob(self, name: str, parse: Callable[[bytes], T]) -> T:
@@ -118,9 +120,13 @@ class KeyedSnapshot(Snapshot):
     def preload(self) -> None:
         """Read all that a search needs but leaves and rows, so that a cold one takes two round trips."""
         if self.count:
-            self.tables["groups"].preload(pages=True)
-            self.tables["leaves"].preload()
-            _ = self.index.searcher, self.settings.hosted and self.issuer
+            reads: list[Callable[[], object]] = [
+                lambda: self.tables["groups"].preload(pages=True),
+                lambda: self.tree,
+                self.tables["leaves"].preload,
+                lambda: self.issuer if self.hosted else self.space,
+            ]
+            parallel(lambda read: read(), reads, len(reads))
 
     def names(self) -> list[bytes]:
         """Every block of this version but the images and the root."""
@@ -204,6 +210,11 @@ class KeyedSnapshot(Snapshot):
         return Searcher(index.ranking, self.blocks.lock, self.rows, beam=beam, leaves=leaves, widen=True), len(rows)
 
     def plan(self, k: int, probes: int | None, exact: bool, where: Filter | None = None) -> Plan:
+        plan = self._plan(k, probes, exact, where)
+        self.last_plan = (k, probes, exact, where and where.key), plan
+        return plan
+
+    def _plan(self, k: int, probes: int | None, exact: bool, where: Filter | None) -> Plan:
         if not self.count:
             return Plan(None, 0, 0)
         default = self.private["probes"]

@@ -11,6 +11,15 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return np.repeat(starts + sizes - np.cumsum(sizes), sizes) + np.arange(sizes.sum())
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    return counted(values)[0]
+
+
+def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values, ascending, and how often each occurs: `np.unique`, but quick for the one row of a write."""
+    return (values, np.ones(1, np.int64)) if len(values) == 1 else np.unique(values, return_counts=True)
+
+
 class Run(NamedTuple):
     keys: np.ndarray  # int64, ascending, distinct and not negative
     values: np.ndarray  # uint8 (entries, width)
@@ -38,6 +47,8 @@ class Run(NamedTuple):
         if len(runs) == 1:
             return runs[0]
         joined = cls.join(runs)
+        if len(runs) == 2 and runs[0].keys[-1] < runs[1].keys[0]:
+            return joined
         order = joined.keys.argsort(kind="stable")
         keys = joined.keys[order]
         last = np.ones(len(keys), bool)

@@ -167,6 +167,16 @@ class Searcher:
             parts.append(self._run(queries[span], k, probes, slots[span], distances[span]))
         return Found.join(parts)
 
+    def search_one(self, query: np.ndarray, k: int, probes: int) -> tuple[list[Any], np.ndarray, Any] | None:
+        """One query's ids, distances and extras by the shortest way; None if that would need anything loaded."""
+        if (bound := self._bound) is None:
+            return None
+        slots, distances, arena = np.empty((1, k), np.int64), np.empty((1, k)), bound[1]
+        if arena is None or search(bound[0].address, query, k, probes, _NO_LEAVES, slots, distances, _NO_NEEDS):
+            return None
+        row = slots[0]
+        return arena.ids[row].tolist(), distances[0], None if arena.extras is None else arena.extras[row]
+
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""
         slots = np.zeros((len(queries), self.depth(k, probes)), np.int64)
@@ -182,6 +192,9 @@ class Scanner:
         groups = rows // cache.group_rows
         starts = np.flatnonzero(np.diff(groups, prepend=-1))[step::step]
         self._parts = [(Searcher(ranking, lock, cache, listed=part), len(part)) for part in np.split(rows, starts)]
+
+    def search_one(self, query: np.ndarray, k: int, probes: int) -> tuple[list[Any], np.ndarray, Any] | None:
+        return self._parts[0][0].search_one(query, k, 1) if len(self._parts) == 1 else None
 
     def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
         searcher, size = self._parts[0]

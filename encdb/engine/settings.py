@@ -58,7 +58,7 @@ class Settings:
 
     @property
     def host_bits(self) -> int:
-        return self.learned_bits or min(1024, max(256, self.width * 4 // 3 // 32 * 32))
+        return self.learned_bits or max(min(4 * self.width, 512), min(self.width, 1024))
 
     @property
     def query_floats(self) -> int:

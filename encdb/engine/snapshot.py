@@ -79,11 +79,12 @@ class Snapshot:
         return cache
 
     def remember_tree(self, kind: str, tree: Tree) -> None:
-        self._caches[kind] = self.tables[kind].state(), tree
+        self._caches[kind] = self.tables[kind], tree
 
     def _tree(self, kind: str) -> Tree:
         table = self.tables[kind]
-        if kind not in self._caches or self._caches[kind][0] != table.state():
+        known = self._caches[kind][0] if kind in self._caches else None
+        if known is not table and (known is None or known.state != table.state):
             run = table.read()
             self.remember_tree(kind, Tree.from_entries(run.keys, run.values))
         tree: Tree = self._caches[kind][1]

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from encdb.engine.blocks import Blocks, BlockWriter, split_names
-from encdb.engine.run import Run
+from encdb.engine.run import Run, distinct
 from encdb.index.jit import spans
+from encdb.lazy import cached_property
 from encdb.storage.base import NAME_BYTES
 
 TAIL_BYTES = 768
@@ -52,7 +53,7 @@ class _Pages:
     reads: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Table:
     """One version of a table. `put` and `remove` return the next, which `save` then stores."""
 
@@ -79,6 +80,7 @@ class Table:
         segments = tuple(known.get(names) or Segment(blocks, kind, width, names, size) for names, size in log)
         return cls(blocks, kind, width, base, segments, Run.parse(tail, width))
 
+    @cached_property
     def state(self) -> list[Any]:
         base, log = self.base, [[segment.names, segment.size] for segment in self.log]
         directory = [base.directory.names, base.directory.size]
@@ -120,7 +122,15 @@ class Table:
         if base.whole is None and 4 * base.reads > base.directory.size:
             self.preload(pages=True)
         values, found = np.zeros((len(keys), self.width), np.uint8), np.zeros(len(keys), bool)
-        for run in (base.whole or self._folded(np.unique(keys >> base.shift)), *self._recent()):
+        runs = (base.whole or self._folded(distinct(keys >> base.shift)), *self._recent())
+        if len(keys) == 1:  # as below, with a fifth of the calls
+            key = keys[0]
+            for run in reversed(runs):
+                if (position := run.keys.searchsorted(key)) < len(run.keys) and run.keys[position] == key:
+                    values[0], found[0] = run.values[position], run.alive[position]
+                    break
+            return values, found
+        for run in runs:
             which, positions = run.find(keys)
             if len(which):
                 values[which], found[which] = run.values.take(positions, axis=0), run.alive[positions]
@@ -170,7 +180,7 @@ class Table:
         base, directory = self.base, self.base.directory.run
         writer.drop(split_names(b"".join(segment.names for segment in (base.directory, *self.log))))
         shift, entries = base.shift, base.entries
-        dirty = np.unique(recent.keys >> shift)
+        dirty = distinct(recent.keys >> shift)
         if shift > 32:  # the keys are hashes, and the pages multiply as the table grows
             shift = min(shift, 63 - ((entries + recent.size) // HASHED_PAGE_ENTRIES).bit_length())
             dirty = dirty if shift == base.shift else np.union1d(dirty, directory.keys)

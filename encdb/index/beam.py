@@ -142,6 +142,17 @@ def _pack(address: int, order: np.ndarray, sizes: np.ndarray, scratch: np.ndarra
 
 
 @routine
+def remeasure(address: int, point: Any, nodes: Any, scores: Any, count: int) -> None:
+    """Make scores of -2 point.c exact. Unlike a distance, a product does not show when 7 bits were too few."""
+    tree = record(address, TREE)
+    for n in range(count):
+        centroid, sums = at(pointer(tree.centroids, float32), nodes[n] * tree.width), splat(0, float32, 16)
+        for i in range(0, tree.width, 16):
+            sums += load(point, i, 16) * load(centroid, i, 16)
+        scores[n] = -2 * total(sums)
+
+
+@routine
 def descend(
     address: int, point: Any, query: Any, form: Any, pull: float, beam: int, probes: int, taper: float, work: Any
 ) -> tuple[int, Any, Any]:
@@ -199,6 +210,8 @@ def descend(
         count = gather(scores, size, bound, wanted, values, nodes)
         for n in range(count):
             nodes[n] = stored[(groups[nodes[n] // lanes] + 1) * words - lanes + nodes[n] % lanes]
+        if level and not pull:
+            remeasure(address, point, nodes, values, count)
     return count, nodes, values
 
 

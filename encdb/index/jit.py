@@ -52,6 +52,8 @@ os.register_at_fork(after_in_child=pool.cache_clear)
 def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None = None) -> list[T]:
     """`work` of each item, in order, on up to `threads` threads, of which the caller's is one."""
     jobs = list(enumerate(items))
+    if len(jobs) == 1:
+        return [work(jobs[0][1])]
     queue = iter(jobs)
     results: list[Any] = [None] * len(jobs)
 

@@ -44,11 +44,12 @@ def recentre(points: np.ndarray, labels: np.ndarray, centroids: np.ndarray) -> n
 
 def kmeans(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
     centroids = points[rng.choice(len(points), k, replace=False)]
-    for turn in range(ITERATIONS):
+    iterations = min(ITERATIONS, k + 1)
+    for turn in range(iterations):
         labels = nearest(points, centroids)
         counts = recentre(points, labels, centroids)
-        starved = np.flatnonzero(counts * 8 * k < len(points))
-        if len(starved) and turn < ITERATIONS - 3:  # start those again inside the crowded clusters
+        if turn < iterations - 3 and len(starved := np.flatnonzero(counts * 8 * k < len(points))):
+            # Those start again inside the crowded clusters.
             crowded = np.flatnonzero(counts[labels] * k >= len(points))
             centroids[starved] = points[rng.choice(crowded, len(starved))]
     return centroids

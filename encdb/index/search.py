@@ -10,7 +10,7 @@ import numpy as np
 from numba import float32, float64, int8, int32, uint8, uint32
 from numba.extending import register_jitable
 
-from encdb.index.beam import TREE, descend, quantise, work_size
+from encdb.index.beam import TREE, descend, quantise, remeasure, work_size
 from encdb.index.codes import LANES
 from encdb.index.jit import kernel, routine
 from encdb.index.layout import structure
@@ -52,7 +52,7 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
     if metric == HAMMING:
         return k
     if metric == PROTECTED:
-        return int(2 * k + 12 * (k * probes) ** 0.5)
+        return int(2 * k + (k * probes) ** 0.5 * 2800 / min(bits, 700))
     return int(k + 1 + (k * (probes + 8)) ** 0.5 * 4.7 / bits**0.5)
 
 
@@ -140,6 +140,8 @@ def _answer(
         taper = float32(TAPER * (pull and more and not view.widen))
         beam = _beam_for(probes) if more else probes
         count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
+        if view.metric == IP:
+            remeasure(view.tree, point, leaves, bases, count)
         size = 0
         for n in range(count):
             if leaf_spans[2 * leaves[n]] < 0:
@@ -208,11 +210,14 @@ def search(
     """Answer the queries that are not answered yet, until `needs` is half full. Returns how many missed the cache.
 
     A query's state is 0 at first, its number of hits once answered, and between those minus the probes it needs.
+    `states` may be empty if the caller has no use for them.
     With no room in `distances`, a query's answer is the row numbers of its short list.
     """
     view = record(address, VIEW)
     fixed = 2 * max(view.stride, 2 * view.dim) + 2 * record(view.tree, TREE).width + 6 * view.bits
     work, room = np.empty(fixed + work_size(view.tree), np.float32), np.empty(4 * SCORES_AT_FIRST, np.float32)
+    if not len(states):
+        states = np.zeros(len(queries), np.int64)
     left, listing = 0, distances.shape[1] == 0
     for q in range(len(queries)):
         wanted = -states[q] if states[q] else probes

@@ -298,20 +298,22 @@ def lookup(typing: Any, tables: Any, nibbles: Any) -> Any:
         features, kind = _features(context), args[0].type
         if "avx512bw" in features:
             return _call(builder, "llvm.x86.avx512.pshuf.b.512", kind, *args)
-        if "avx2" in features:
+        if "avx2" in features and tables.lanes == 32:
             return _call(builder, "llvm.x86.avx2.pshuf.b", kind, *args)
-        halves = []
-        for start in (0, 16):
+        parts = []
+        for start in range(0, tables.lanes, 16):
             table, picks = (_shuffle(builder, each, each, range(start, start + 16)) for each in args)
             if "neon" in features:
-                half = _call(builder, "llvm.aarch64.neon.tbl1.v16i8", table.type, table, picks)
+                part = _call(builder, "llvm.aarch64.neon.tbl1.v16i8", table.type, table, picks)
             else:
-                half = table
+                part = table
                 for lane in map(I32, range(16)):
                     picked = builder.extract_element(table, builder.extract_element(picks, lane))
-                    half = builder.insert_element(half, picked, lane)
-            halves.append(half)
-        return _shuffle(builder, halves[0], halves[1], range(32))
+                    part = builder.insert_element(part, picked, lane)
+            parts.append(part)
+        while len(parts) > 1:
+            parts = [*parts[2:], _shuffle(builder, parts[0], parts[1], range(2 * parts[0].type.count))]
+        return parts[0]
 
     return tables(tables, nibbles), lower
 
@@ -325,7 +327,7 @@ def dot4(typing: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
         left, right = (builder.bitcast(each, ir.VectorType(I8, 4 * lanes)) for each in args[1:])
         if features & ({"avx512vnni"} if lanes == 16 else {"avxvnni"}):
             return _call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, args[0], left, right)
-        if "avx2" in features:
+        if ("avx512bw" if lanes == 16 else "avx2") in features:
             prefix, suffix = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
             if lanes == 8:
                 prefix, suffix = ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")

@@ -1,0 +1,156 @@
+"""Each kernel against a few lines of NumPy."""
+
+import numba
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from encdb.index import codes, select, split
+from encdb.index.beam import quantise
+from encdb.index.kmeans import nearest, partition
+from encdb.index.layout import addresses
+from encdb.index.rerank import exact_distances
+from encdb.index.simd import at
+from encdb.index.space import ROUNDS, Space, first_invalid, width_of
+from encdb.index.tree import Tree
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def space_for(rows, metric="l2"):
+    return Space.fit(metric, rows, np.sign(normal(ROUNDS, width_of(rows.shape[1]), seed=1)))
+
+
+def squared(left, right):
+    return np.square(left[:, None].astype(np.float64) - right[None]).sum(axis=2)
+
+
+def tree_of(centroids):
+    tree = Tree.from_entries(np.empty(0, np.int64), np.empty((0, Tree.entry_bytes(centroids.shape[1])), np.uint8))
+    tree.add(centroids)
+    tree.regroup()
+    return tree
+
+
+@pytest.mark.parametrize("dim", [1, 3, 97, 128, 384])
+def test_a_space_keeps_distances(dim):
+    rows = normal(20, dim) * 1e-20 + np.float32(1e-18)
+    space = space_for(rows)
+    points = space.points(rows)
+    np.testing.assert_allclose(squared(points, points), squared(rows, rows) / space.scale**2, rtol=1e-3, atol=1e-5)
+
+
+def test_a_space_spreads_one_axis_over_all():
+    point = Space("l2", np.zeros(384), 1.0, np.sign(normal(ROUNDS, 384))).points(np.eye(1, 384, dtype=np.float32))
+    assert np.abs(point).max() < 5 / 384**0.5
+
+
+@pytest.mark.parametrize(
+    ("value", "cosine", "row"), [(np.nan, False, 2), (-np.inf, True, 2), (0, True, 2), (0, False, -1)]
+)
+def test_first_invalid(value, cosine, row):
+    rows = normal(4, 37)
+    rows[2] = 0
+    rows[2, 36] = value
+    assert first_invalid(rows, cosine) == row
+
+
+@numba.njit
+def pick(scores, size, wanted, values, positions):
+    select.pad(at(scores, 0), size)
+    bound = select.rough_bound(at(scores, 0), size, wanted, at(values, 0))
+    return select.gather(at(scores, 0), size, bound, wanted, at(values, 0), at(positions, 0))
+
+
+@given(st.integers(1, 3000), st.integers(1, 400), st.sampled_from([1, 3, 10**6]), st.sampled_from([1e-30, 1, 1e30]))
+def test_selection_equals_a_stable_sort(size, wanted, variety, scale):
+    scores = np.zeros(size + select.SLACK, np.float32)
+    scores[:size] = (np.random.default_rng(size).integers(variety, size=size) - variety // 2) * scale
+    expected = np.sort(scores[:size].argsort(kind="stable")[:wanted])
+    positions = np.zeros(len(scores), np.int32)
+    count = pick(scores, size, wanted, np.zeros_like(scores), positions)
+    np.testing.assert_array_equal(positions[:count], expected)
+
+
+@pytest.mark.parametrize("k", [1, 5, 16, 33])
+def test_nearest_centroid(k):
+    points, centroids = normal(101, 96) + 1000, normal(k, 96, seed=1) + 1000
+    np.testing.assert_array_equal(nearest(points, centroids), squared(points, centroids).argmin(axis=1))
+
+
+@pytest.mark.parametrize("points", [normal(3000, 64), np.ones((3000, 64), np.float32)], ids=["spread", "identical"])
+def test_partition_covers_every_row_in_small_clusters(points):
+    clusters = partition(lambda rows: points[rows], np.arange(3000), 20, 16)
+    np.testing.assert_array_equal(np.sort(np.concatenate(clusters)), np.arange(3000))
+    assert max(map(len, clusters)) < 40
+
+
+@pytest.mark.parametrize(("leaves", "depth"), [(7, 1), (700, 2), (16_000, 3)])
+def test_a_wide_beam_finds_the_nearest_leaf(leaves, depth):
+    centroids = normal(leaves, 64)
+    centroids[0] *= 1e6
+    tree, points = tree_of(centroids), centroids[:7] + normal(7, 64, seed=1)
+    assert tree.level.max() + 1 == depth
+    found = tree.beam.nearest(points, 1, leaves)[:, 0]
+    np.testing.assert_array_equal(found, squared(points, centroids).argmin(axis=1))
+
+
+@numba.njit
+def estimate(query, slab, details, scores, refined):
+    bits = len(query)
+    tables, bytewise = np.zeros(8 * bits, np.uint8), np.zeros(bits + 128, np.int8)
+    step, floor = codes.tabulate(at(query, 0), bits, at(tables, 0))
+    codes.scan(at(slab, 0), bits, at(tables, 0), step, floor, np.float32(0), at(scores, 0))
+    step, query_sum, _ = quantise(at(query, 0), bits, at(bytewise, 0))
+    for row in range(len(details)):
+        refined[row] = scores[row] + codes.refine(at(details[row], 4), bits, at(bytewise, 0), step, query_sum)
+    return tables, bytewise  # keeps them alive to the end
+
+
+def estimates(query, entries, bits):
+    slab = np.zeros((1, codes.slab_bytes(bits // 8)), np.uint8)
+    details = np.zeros((1, codes.LANES, 4 + codes.detail_bytes(bits)), np.uint8)
+    codes.pack(entries, np.arange(len(entries), dtype=np.uint32), np.array([len(entries)]), slab, details)
+    scores, refined = np.zeros((2, codes.LANES), np.float32)
+    estimate(query, slab[0], details[0], scores, refined)
+    assert np.isinf(scores[len(entries) :]).all()
+    return scores[: len(entries)], refined[: len(entries)]
+
+
+@pytest.mark.parametrize("bits", [32, 96, 256, 1024])
+def test_the_scan_counts_differing_bits(bits):
+    rows, query = normal(29, bits) > 0, normal(bits, seed=1) > 0
+    entries = np.hstack([np.tile(codes.HAMMING_TERMS, (29, 1)), np.packbits(rows, axis=1, bitorder="little")])
+    scores, _ = estimates(np.where(query, 1, -1).astype(np.float32), entries, bits)
+    np.testing.assert_allclose((scores + 2 * bits) / 4, (rows != query).sum(axis=1), atol=1e-2)
+
+
+@pytest.mark.parametrize("dim", [64, 160, 384, 8192])
+def test_codes_estimate_distances_and_details_improve_them(dim):
+    rows = normal(31, dim) + normal(1, dim, seed=2)
+    space = Space("l2", np.zeros(dim), dim**0.5, np.sign(normal(ROUNDS, dim)))
+    points = space.points(rows)
+    tree = tree_of(points.mean(axis=0, keepdims=True))
+    entries = split.encode(space, tree, addresses(rows), np.zeros(31, np.int32))
+    offsets = points - tree.centroids
+    signs = np.unpackbits(entries[:, codes.TERM_BYTES :], axis=1, count=dim, bitorder="little")
+    np.testing.assert_array_equal(signs, offsets >= 0)
+
+    query = tree.centroids[0] + normal(dim, seed=3) / np.float32(dim**0.5)
+    truth = squared(query[None], points)[0] - squared(query[None], tree.centroids)[0]
+    coarse, fine = (np.sqrt(np.mean(np.square(each - truth))) for each in estimates(query, entries, dim))
+    assert coarse < 2.2 / dim**0.5  # RaBitQ's error is about 1.5 / sqrt(dim) here
+    assert fine < 0.6 * coarse
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "ip"])
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_exact_distances(metric, scale):
+    queries, rows = normal(2, 37) * np.float32(scale), normal(5, 37, seed=1) * np.float32(scale)
+    left, right = queries[[0, 0, 1, 1, 1]].astype(np.float64), rows.astype(np.float64)
+    products, lengths = (left * right).sum(axis=1), np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1)
+    expected = {"l2": np.linalg.norm(left - right, axis=1), "cosine": 1 - products / lengths, "ip": -products}[metric]
+    np.testing.assert_allclose(exact_distances(metric, queries, rows, np.array([2, 3])), expected, rtol=1e-12)

@@ -1,0 +1,48 @@
+"""The default `probes` keeps its promise, on data that is hard in different ways."""
+
+import numpy as np
+import pytest
+
+import encdb
+
+ROWS, QUERIES = 6000, 200
+
+
+def shaped(shape, rng):
+    rows = rng.normal(size=(ROWS + QUERIES, 12)) @ rng.normal(size=(12, 40))
+    if shape == "noise":
+        rows = rng.normal(size=rows.shape)
+    elif shape == "far clusters":
+        rows += 3000 * rng.normal(size=(4, 40))[rng.integers(4, size=len(rows))]
+    elif shape == "outliers":
+        rows[:30] *= 1e7
+    elif shape == "mixed lengths":
+        rows *= rng.lognormal(size=(len(rows), 1))
+    return np.split(rows.astype(np.float32), [ROWS])
+
+
+def recall(found, truth):
+    return np.mean([len(set(a) & set(b)) / len(b) for a, b in zip(found, truth, strict=True)])
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine", "ip"])
+@pytest.mark.parametrize("shape", ["plain", "noise", "far clusters", "outliers", "mixed lengths"])
+def test_default_recall(make_db, metric, shape):
+    rows, queries = shaped(shape, np.random.default_rng(0))
+    db = make_db(dim=40, metric=metric, scheme="lwe", leaf_size=30)
+    db.insert(range(ROWS), rows)
+    truth, trapdoors = db.search_many(queries, exact=True).ids, db.trapdoors(queries)
+    assert recall(db.search_many(queries).ids, truth) >= 0.95
+    with encdb.Host(db.location) as host:
+        assert recall(db.decrypt(host.search_many(trapdoors), trapdoors).ids, truth) >= 0.95
+
+
+def test_more_probes_find_more(make_db):
+    rows, queries = shaped("plain", np.random.default_rng(0))
+    db = make_db(dim=40, metric="l2", leaf_size=30)
+    db.insert(range(ROWS), rows)
+    truth = db.search_many(queries, exact=True).ids
+    recalls = [recall(db.search_many(queries, probes=probes).ids, truth) for probes in (1, 8, 32, 1000)]
+    assert recalls == sorted(set(recalls))
+    assert recalls[-1] > 0.995
+    assert db.stats()["probes"] < db.stats()["leaves"]
