@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Self
 
-from encdb.engine.packing import pack, unpack
+from encdb.engine.messages import unpack_message
+from encdb.engine.packing import pack
 from encdb.errors import IntegrityError
 
 _MAGIC = b"encdb reply 1"
@@ -20,12 +21,9 @@ class _Envelopes:
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         try:
-            lists = unpack(memoryview(data)[len(_MAGIC) :])
-            shaped = type(lists) is list and all(
-                type(each) is list and set(map(type, each)) <= {bytes} for each in lists
-            )
-            if shaped and data[: len(_MAGIC)] == _MAGIC and (len(lists) == 1 or cls is not Reply):
-                return cls(lists)
+            lists = unpack_message(data, _MAGIC)
+            if all(type(each) is tuple for each in lists) and (len(lists) == 1 or cls is not Reply):
+                return cls(list(lists))
         except ValueError:
             pass
         raise IntegrityError(f"these are not the bytes of an encdb {cls.__name__}")

@@ -7,7 +7,8 @@ import numpy as np
 
 from encdb.crypto.primitives import KEY_BYTES
 from encdb.engine.blocks import Blocks
-from encdb.engine.packing import pack, unpack
+from encdb.engine.messages import unpack_message
+from encdb.engine.packing import pack
 from encdb.errors import TrapdoorError
 
 if TYPE_CHECKING:
@@ -82,17 +83,11 @@ class Queries:
         if not isinstance(data, bytes | bytearray | memoryview):
             raise TypeError(f"expected the bytes of a trapdoor, not {type(data).__name__}")
         try:
-            *fields, floats, raw, sealed = unpack(memoryview(data)[len(_MAGIC) :])
-            protected = np.frombuffer(raw, np.float32).reshape(len(sealed), floats).copy()
-            sound = isinstance(sealed, list) and all(type(each) is bytes for each in (*fields, *sealed))
-            ticket = Ticket(*fields)
-            if (
-                sound
-                and data[: len(_MAGIC)] == _MAGIC
-                and len(ticket.index_key) == KEY_BYTES
-                and cls._holds(len(sealed))
-            ):
-                return cls(ticket.database, None)._adopt(ticket, protected, sealed)
+            *fields, floats, raw, sealed = unpack_message(data, _MAGIC)
+            ticket, protected = Ticket(*fields), np.frombuffer(raw, np.float32).reshape(len(sealed), floats).copy()
+            sound = type(sealed) is tuple and all(type(each) is bytes and each for each in ticket)
+            if sound and len(ticket.index_key) == KEY_BYTES and cls._holds(len(sealed)):
+                return cls(ticket.database, None)._adopt(ticket, protected, list(sealed))
         except (ValueError, TypeError, OverflowError):
             pass
         raise TrapdoorError(f"these are not the bytes of an encdb {cls.__name__}")

@@ -76,11 +76,12 @@ def _check_tree(snapshot: KeyedSnapshot, rows: np.ndarray) -> np.ndarray:
 def _check_records(snapshot: KeyedSnapshot, rows: np.ndarray, homes: np.ndarray) -> list[bytes]:
     """Returns the names of the images' blocks."""
     leaves, names, image_count = snapshot.tables["leaves"].read(), [], 0
+    signs = slice(codes.TERM_BYTES, codes.TERM_BYTES + snapshot.settings.width // 8)
     for part, found in snapshot.scan(rows):
         _require(np.array_equal(snapshot.find(found.ids), part), "an id does not lead to its record")
         here = homes[rows.searchsorted(part)]
-        stored = leaves.values[leaves.find(leaf_keys(here, part))[1], codes.TERM_BYTES :]
-        expected = split.encode(snapshot.space, snapshot.tree, addresses(found.vectors), here)[:, codes.TERM_BYTES :]
+        stored = leaves.values[leaves.find(leaf_keys(here, part))[1], signs]
+        expected = split.encode(snapshot.space, snapshot.tree, addresses(found.vectors), here)[:, signs]
         # Another CPU may round a coordinate to the other side of zero, and does so freely for a row at its centroid.
         flipped = np.bitwise_count(stored ^ expected).sum(axis=1) > snapshot.space.width // 8
         if flipped.any():

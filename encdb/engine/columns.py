@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _ABSENT = object()
 _MISSING, _NUMBER, _TEXT, _OTHER = range(4)
 _EXACT_INTEGERS = 2**53
+_PLUS_ONE = bytes([*range(1, 256), 0])
 
 
 def _lookup(metadata: Any, field: str) -> Any:
@@ -134,8 +135,8 @@ def _entry(value: Any) -> str | bytes:
 
 
 def _sortable(entry: str | bytes) -> str:
-    """NumPy's strings cannot hold lone surrogates. UTF-8's bytes keep the order of code points."""
-    return entry.encode(errors="surrogatepass").decode("latin-1") if isinstance(entry, str) else ""
+    """NumPy's strings hold no lone surrogates, and compare only up to a NUL. UTF-8's bytes plus one keep the order."""
+    return entry.encode(errors="surrogatepass").translate(_PLUS_ONE).decode("latin-1") if isinstance(entry, str) else ""
 
 
 _KINDS = {object: _MISSING, int: _NUMBER, float: _NUMBER, str: _TEXT}

@@ -21,7 +21,7 @@ Test = Callable[[Mapping[str, Column]], Any]
 class Filter:
     def __init__(self, where: Any) -> None:
         self.fields: set[str] = set()
-        self._terms = 0
+        self._terms = self._dicts = 0
         self._parts: list[Any] = []
         self.evaluate: Test = self._clause(where, 0)
         self.key = pack(self._parts)  # equal for equal filters
@@ -29,9 +29,9 @@ class Filter:
     def _enter(self, mapping: Any, depth: int, what: str) -> None:
         if not isinstance(mapping, Mapping):
             raise TypeError(f"{what} must be a dict, not {type(mapping).__name__}")
-        self._terms += 1 + len(mapping)
+        self._dicts += 1
         self._parts.append(len(mapping))
-        if depth > MAX_DEPTH or self._terms > 2 * MAX_TERMS:
+        if depth > MAX_DEPTH or self._terms > MAX_TERMS or self._dicts > 4 * MAX_TERMS:
             raise ValueError(f"a filter may be nested {MAX_DEPTH} deep and have {MAX_TERMS:,} terms")
 
     def _clause(self, where: Any, depth: int) -> Test:
@@ -52,12 +52,13 @@ class Filter:
                 raise ValueError(f"{name} cannot stand for a field; filters combine with $and, $or and $not")
             else:
                 self.fields.add(name)
-                tests.append(self._condition(name, value, depth + 1))
+                tests.append(self._condition(name, value, depth))
         return _combine(tests, every=True)
 
     def _condition(self, field: str, value: Any, depth: int) -> Test:
         if not (isinstance(value, Mapping) and any(str(name).startswith("$") for name in value)):
             value = {"$eq": value}
+        self._terms += len(value)
         self._enter(value, depth, "a condition")
         return _combine([self._operation(field, name, operand, depth) for name, operand in value.items()], every=True)
 
