@@ -59,7 +59,7 @@ class Calibration:
         return True
 
     def probes(self, searcher: Searcher, queries: np.ndarray, rows: int, before: int | None) -> int | None:
-        """The fewest probes that pass, and at least half as many as `before`; None if exact search costs about as much."""
+        """The fewest probes that pass, down to half of `before`; None if exact search costs about as much."""
         failed, passed = max(2, (before or 0) // 2), max(4, before or 0)
         while not self._passes(searcher, queries, passed):
             failed, passed = passed, 2 * passed
