@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from io import BytesIO
 from typing import Any, BinaryIO
 
@@ -21,16 +21,21 @@ ModelSource = str | os.PathLike[str] | bytes
 class Card:
     """Public facts, kept in the safetensors header.
 
-    The cipher's secret derives from the owner's key and `salt`, and `check` tells whether a key is that one.
+    The cipher's secret derives from the owner's key and `salt`, and `check` is a MAC of the other fields under it,
+    so that a host which hands out the file cannot pick weaker options for the client.
     `digest` covers the weights. `probe` is the model's vector for `probe_image`, by which a client knows the model.
     """
 
     preset: str
     options: dict[str, Any]
     salt: str
-    check: str
     digest: str
     probe: list[float]
+    check: str = ""
+
+    def signed(self, secret: bytes) -> "Card":
+        fields = json.dumps(asdict(replace(self, check="")), sort_keys=True)
+        return replace(self, check=derive(secret, b"card" + fields.encode()).hex())
 
     def metadata(self) -> dict[str, str]:
         return {"encdb": json.dumps({"format": MODEL_FORMAT, **asdict(self)})}
@@ -55,10 +60,6 @@ def open_model(model: ModelSource) -> BinaryIO:
 
 def model_name(model: ModelSource) -> str:
     return "the model" if isinstance(model, bytes) else os.fspath(model)
-
-
-def key_check(secret: bytes) -> str:
-    return derive(secret, b"check").hex()
 
 
 def probe_image(size: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from encdb.errors import ExtractorError, WrongKeyError
 from encdb.extractors.base import Extractor
 from encdb.extractors.images import ImageSource, decode, read_image
 from encdb.extractors.options import whole_number
-from encdb.extractors.scrambled.card import Card, ModelSource, key_check, model_name, probe_image
+from encdb.extractors.scrambled.card import Card, ModelSource, model_name, probe_image
 from encdb.extractors.scrambled.host_model import HostModel
 
 # Rounding on another device moves a unit vector by under 0.01; another model moves it by about 1.
@@ -199,9 +199,10 @@ def from_model(model: str | os.PathLike[str], key: Key) -> Scrambled:
     """The extractor for a file that `train` wrote under `key`. Raises `WrongKeyError` for any other key."""
     card = Card.read(model)
     secret = cipher_secret(key, card.salt)
-    if key_check(secret) != card.check:
+    if card.signed(secret).check != card.check:
         raise WrongKeyError(
-            f"{os.fspath(model)} was trained under another key: use that key, or the db.extractor made from it"
+            f"{os.fspath(model)} was trained under another key, or was altered; "
+            "after a rotation, pass the extractor of the database that was made from it"
         )
     extractor = untrained(card.preset, **card.options, weights=model)
     extractor.bind(card, secret)

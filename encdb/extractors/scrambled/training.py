@@ -56,8 +56,7 @@ def train(
     Each epoch ends in a checkpoint beside `output`, from which the same call resumes.
     """
     client, output = untrained(preset, **options), Path(output)
-    if output.exists():
-        raise FileExistsError(f"{output} exists, and a database may depend on it: name another file")
+    _require_absent(output)
     if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
         raise ValueError(f"cannot write the model: {output.parent} is not a writable folder")
     photos, names = labelled_photos(folder, labels)
@@ -132,9 +131,13 @@ class Run:
         return None
 
 
-def write_new(path: Path, data: bytes) -> None:
+def _require_absent(path: Path) -> None:
     if path.exists():
         raise FileExistsError(f"{path} exists, and a database may depend on it: name another file")
+
+
+def write_new(path: Path, data: bytes) -> None:
+    _require_absent(path)
     write_whole(path, data)
 
 

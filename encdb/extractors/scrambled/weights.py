@@ -5,7 +5,7 @@ import json
 
 from encdb.errors import ExtractorError
 from encdb.extractors.backbone import pick_device
-from encdb.extractors.scrambled.card import Card, ModelSource, key_check, model_name, open_model, probe_image
+from encdb.extractors.scrambled.card import Card, ModelSource, model_name, open_model, probe_image
 from encdb.extractors.scrambled.client import Scrambled, untrained
 from encdb.extractors.scrambled.networks import NETWORKS, Network
 from encdb.extras import needs
@@ -24,7 +24,7 @@ def dump_network(network: Network, client: Scrambled, salt: str) -> bytes:
     tensors = portable(network.cpu().eval().state_dict())
     probe = network.vectors([probe_image(network.size)])[0].tolist()
     digest = _digest(client, tensors)
-    card = Card(client.name, client.design, salt, key_check(client.secret), digest, probe)
+    card = Card(client.name, client.design, salt, digest, probe).signed(client.secret)
     return safetensors.torch.save(tensors, card.metadata())
 
 

@@ -184,6 +184,12 @@ def test_another_key_or_model_is_refused(model, other_model, key):
         client.connect(scrambled.HostModel.load(other_model))
 
 
+def test_a_client_refuses_a_model_file_whose_options_were_altered(model, key, tmp_path):
+    (tmp_path / "m").write_bytes(model.read_bytes().replace(b'size\\": 32', b'size\\": 64'))
+    with pytest.raises(encdb.WrongKeyError, match="altered"):
+        scrambled.from_model(tmp_path / "m", key)
+
+
 def test_damaged_and_foreign_model_files_are_refused(model, tmp_path):
     whole = model.read_bytes()
     flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
