@@ -18,19 +18,24 @@ def principal_axes(rows: np.ndarray, count: int, labels: np.ndarray | None = Non
     With labels, the spread within classes is evened out first, which makes it a linear discriminant. Where the
     sample spans fewer than `count` directions, random ones make up the rest, so that later photos still differ.
     """
-    rows = rows.astype(np.float64)
-    values, axes = _spectrum(rows)
-    if labels is not None and len(values):
-        inside = rows @ axes
-        within = inside - class_means(inside, labels)[labels]
-        floor = _SHRINKAGE * values.sum() / rows.shape[1]
-        spreads, directions = np.linalg.eigh(within.T @ within)
-        whiten = directions * np.sqrt(floor / (spreads + floor))
-        axes = axes @ whiten @ _spectrum(inside @ whiten)[1]
+    from scipy.linalg import eigh  # Slow to import, and searches do not need it.
+
+    width, rows = rows.shape[1], rows.astype(np.float64)
+    span = None
+    if len(rows) < width:  # The same problem, in the fewer dimensions that the sample spans.
+        span, triangle = np.linalg.qr(rows.T)
+        rows = triangle.T
+    total, within = rows.T @ rows, None
+    if labels is not None and (floor := _SHRINKAGE * np.trace(total) / width) > 0:
+        means = class_means(rows, labels)
+        within = (total - (means.T * np.bincount(labels)) @ means) / floor + np.eye(len(total))
+    values, axes = eigh(total, within, subset_by_index=(max(len(total) - count, 0), len(total) - 1))
+    axes = axes[:, values > values[-1] * 1e-10][:, ::-1]
+    axes = axes if span is None else span @ axes
     if (missing := count - axes.shape[1]) > 0:
-        filler = np.random.default_rng(0).standard_normal((rows.shape[1], missing))
+        filler = np.random.default_rng(0).standard_normal((width, missing))
         axes = np.hstack([axes, np.linalg.qr(np.hstack([axes, filler]))[0][:, -missing:]])
-    return axes[:, :count].astype(np.float32)
+    return np.ascontiguousarray(axes, np.float32)
 
 
 def class_means(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -47,12 +52,3 @@ def quantizing_rotation(rows: np.ndarray, bits: int) -> np.ndarray:
         rotation = left @ right
         target = rows.T @ np.sign(rows @ rotation) + 1e-3 * rotation  # The last term holds axes that no row uses.
     return rotation
-
-
-def _spectrum(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The non-zero eigenvalues of rows.T @ rows, largest first, and their vectors, by the smaller Gram matrix."""
-    wide = len(rows) < rows.shape[1]
-    values, vectors = np.linalg.eigh(rows @ rows.T if wide else rows.T @ rows)
-    keep = np.flatnonzero(values > values[-1] * 1e-10)[::-1]
-    values, vectors = values[keep], vectors[:, keep]
-    return values, rows.T @ vectors / np.sqrt(values) if wide else vectors
