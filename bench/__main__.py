@@ -15,6 +15,7 @@ BENCHMARKS = (
     "scrambled",
     "remote",
     "features",
+    "gallery",
 )
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from encdb.engine.root import State
 from encdb.engine.run import Run
 from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.settings import Settings
-from encdb.engine.snapshot import Index, Snapshot, probes_for
+from encdb.engine.snapshot import Index, Snapshot
 from encdb.engine.table import Table
 from encdb.index.jit import parallel, spans
 from encdb.index.layout import round_up
@@ -227,4 +227,10 @@ class KeyedSnapshot(Snapshot):
             self._filtered = dict([*self._filtered.items(), (name, narrowed)][-_KEPT_FILTERS:])
         searcher, matches = narrowed
         k = min(k, matches)
-        return Plan(searcher, k, 1 if exact or not k else probes or probes_for(default, k, matches / self.count))
+        if exact or not k:
+            return Plan(searcher, k, 1)
+        # A filtered search starts narrow, since it widens by itself, and the rarer the matches the wider.
+        start = default and default * max(1, k / 10 * self.count / matches) ** 0.3 / (
+            1 if self.settings.metric == "ip" else 3
+        )
+        return Plan(searcher, k, probes or max(8, round(start)))

@@ -84,7 +84,7 @@ def pack_records(records: Records) -> tuple[bytes, memoryview]:
     """The two parts of a block under `sealed`."""
     extras = records.extras.tolist()
     head = pack([records.ids.tolist(), extras if any(extras) else None])
-    return len(head).to_bytes(4, "little") + head, memoryview(records.vectors).cast("B")
+    return len(head).to_bytes(4, "little") + head, records.vectors.data.cast("B")
 
 
 def unpack_records(block: memoryview, dim: int) -> tuple[list[Any], np.ndarray, list[bytes | None] | None]:

@@ -131,7 +131,7 @@ class Searcher:
         """Search, loading what is missing, until every query is answered."""
         count, leaves = len(queries), self._beam.leaves if self._beam else 0
         states = np.zeros(count, np.int64)
-        depth = self.depth(k, max(probes, 3 * leaves)) if self._beam else len(self._listed)
+        depth = self.depth(k, max(probes, 4 * leaves)) if self._beam else len(self._listed)
         needs = np.empty((2, 2 + _MOST_NEEDS + max(leaves, depth)), np.int64)
         needs[0, 1] = min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0)
         needs[1, 1] = min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0)

@@ -19,9 +19,9 @@ LEAF_SHARE = 4  # at most one part in this many of the cache holds leaves
 CALIBRATED_K = 30
 
 
-def probes_for(calibrated: int, k: int, share: float = 1.0) -> int:
-    """The default for `k` hits among a `share` of the rows: neighbours of lower rank lie in more leaves."""
-    return round(calibrated * max(1.0, k / CALIBRATED_K / share) ** 0.4)
+def probes_for(calibrated: int, k: int) -> int:
+    """The default for `k` hits: neighbours of lower rank lie in more leaves."""
+    return round(calibrated * max(1.0, k / CALIBRATED_K) ** 0.4)
 
 
 class Index:

@@ -87,7 +87,7 @@ def exact_distances(metric: str, queries: np.ndarray, vectors: np.ndarray, sizes
     distances = np.empty(len(vectors))
     padding = ((0, 0), (0, -vectors.shape[1] % 16))
     queries = np.pad(queries[: len(sizes)], padding).astype(np.float64)
-    vectors = np.pad(vectors, padding) if padding[1][1] else np.require(vectors, requirements="CWA")
+    vectors = np.pad(vectors, padding) if padding[1][1] else np.require(vectors, requirements=["C", "W", "A"])
     _measure_all(METRICS[metric], queries, vectors, sizes, distances)
     return np.sqrt(distances) if metric == "l2" else distances
 

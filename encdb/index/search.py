@@ -27,11 +27,12 @@ VIEW = structure(
     " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
     " listed listed_rows"  # with no tree, the rows to rank
-    " widen strict"  # scan more leaves while the farthest still matter; never scan more to find k rows
+    " widen"  # scan more leaves for as long as they may hold hits
+    " strict"  # never scan more to find k rows
 )
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
-OUTER_SHARE = 0.25
 TAPER = 3.0
+_CLEARANCE = 1.35  # of the farthest leaf scanned over the farthest hit, in squared distance
 SCORES_AT_FIRST = 1 << 14
 
 
@@ -57,14 +58,15 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
 
 
 @routine
-def _outer_share(bases: Any, count: int, slabs: Any, found: Any, short: int) -> float:
-    """The share of the short list that came from the farther half of the leaves scanned."""
-    mean, outer = 0.0, 0
+def _too_narrow(view: Any, bases: Any, count: int, slabs: Any, found: Any, values: Any, short: int, kth: float) -> bool:
+    """Whether leaves beyond those scanned may hold hits: the farther ones gave many, or lie close to the hits."""
+    mean, farthest, outer, hits = 0.0, 0.0, 0, 0
     for n in range(count):
-        mean += bases[n] / count
+        mean, farthest = mean + bases[n] / count, max(farthest, bases[n])
     for i in range(short):
-        outer += bases[slabs[2 * (found[i] // LANES) + 1]] > mean
-    return outer / short
+        hits += values[i] <= kth
+        outer += (values[i] <= kth) & (bases[slabs[2 * (found[i] // LANES) + 1]] > mean)
+    return 4 * outer > hits or (view.metric <= COSINE and farthest < _CLEARANCE * kth)
 
 
 @routine
@@ -159,11 +161,13 @@ def _answer(
         pad(scores, read * LANES)
         bound = rough_bound(scores, read * LANES, wanted, values)
         short = gather(scores, read * LANES, bound, 2 * wanted if plain else wanted, values, found)
-        if view.widen and more and _outer_share(bases, count, slabs, found, short) > OUTER_SHARE:
-            return _WIDER
         if plain:
             refine_list(view, point, bytewise, form, leaves, slabs, found, values, short, spare)
             short = trim(values, found, short, depth)
+        if view.widen and more:
+            pad(values, short)
+            if _too_narrow(view, bases, count, slabs, found, values, short, rough_bound(values, short, k, scores)):
+                return _WIDER
         rows = retype(scores, uint32)
         for i in range(short):
             rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
@@ -228,7 +232,7 @@ def search(
             if hits == _CRAMPED:
                 room = np.empty(2 * len(room), np.float32)
             elif hits == _WIDER:
-                wanted *= 3
+                wanted *= 4
             elif hits <= 0:
                 left += 1
                 if 2 * needs[0, 0] >= needs[0, 1] > 0 or 2 * needs[1, 0] >= needs[1, 1] > 0 or needs.shape[1] == 2:

@@ -45,7 +45,7 @@ def _count(values: Any, size: int, bound: float) -> int:
 
 
 @routine
-def _extremes(values: Any, size: int) -> tuple[float, float]:
+def _extremes(values: Any, size: int) -> tuple[Any, Any]:
     lows, highs = splat(LARGEST, float32, 16), splat(-LARGEST, float32, 16)
     for i in range(0, size, 16):
         lanes = load(values, i, 16)

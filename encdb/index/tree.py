@@ -92,7 +92,7 @@ class Tree:
     def add(self, centroids: np.ndarray, level: int = 0) -> np.ndarray:
         """New nodes, each under the nearest node of the level above."""
         if (short := len(centroids) - np.count_nonzero(self.level < 0)) > 0:
-            more = self._blank(short, self.centroids.shape[1])
+            more = self._blank(int(short), self.centroids.shape[1])
             for name in ("parent", "level", "remote", "margins", "centroids"):
                 setattr(self, name, np.concatenate([getattr(self, name), getattr(more, name)]))
         nodes, above = self.at_level(-1)[: len(centroids)], self.at_level(level + 1)
