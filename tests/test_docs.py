@@ -1,10 +1,11 @@
 import re
+import shlex
 
 import pytest
 
 import encdb
 from encdb.cli import main
-from tests.examples import ROOT, run_page
+from tests.examples import ROOT, blocks, run_page
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -25,6 +26,14 @@ def test_links_lead_somewhere(page):
 
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     assert [link for link in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose) if not leads(*link)] == []
+
+
+def test_every_command_on_any_page_parses():
+    script = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
+    commands = re.findall(r"^(?:\w+=\S+ )*encdb (\w+)(.*?)(?: [&|>].*)?$", script, re.M)
+    assert len(commands) > 20
+    for name, arguments in commands:
+        main.commands[name].make_context(name, shlex.split(arguments, comments=True))
 
 
 def test_the_readme_lists_every_page():

@@ -41,6 +41,7 @@ _STATUSES = {
     AttributeError: HTTPStatus.BAD_REQUEST,
     RecursionError: HTTPStatus.BAD_REQUEST,
     EncdbError: HTTPStatus.CONFLICT,
+    OSError: HTTPStatus.INTERNAL_SERVER_ERROR,
 }
 
 
@@ -146,7 +147,7 @@ class _Handler(BaseHTTPRequestHandler):
             reply = getattr(self.server.views, name)(**json.loads(body))
         except tuple(_STATUSES) as error:
             status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
-            self._refuse(status, str(error.args[0] if error.args else error))
+            self._refuse(status, str(error.args[0] if isinstance(error, KeyError) else error))
             return
         if name == "about":
             reply["token"] = self.server.token
