@@ -9,7 +9,7 @@ import numpy as np
 from encdb.index.space import first_invalid
 
 MAX_ID_BYTES = 4096
-MAX_METADATA_BYTES = 1 << 20
+MAX_METADATA_BYTES = 1 << 17  # 64 records share a block, which must stay within what any store takes
 MAX_METADATA_DEPTH = 32
 MAX_K = 100_000
 MAX_PROBES = 1 << 24
@@ -45,13 +45,18 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
     """Contiguous, writable float32 (rows, dim). It may be `values` itself."""
     try:
         array = as_array(values)
+        if array.dtype == object:  # such as a data frame's column of vectors
+            array = np.array(array.tolist())
     except ValueError:
         for row, each in enumerate(values):
             if np.shape(each) != (dim,):
                 raise ValueError(f"{what} {row} has shape {np.shape(each)}, but the dimension is {dim}") from None
         raise
     if array.dtype.kind not in "fiub":
-        raise TypeError(f"vectors must hold real numbers, not {array.dtype}")
+        rows = (row for row, each in enumerate(values) if np.asarray(each).dtype.kind not in "fiub")
+        if array.ndim == 0 or (row := next(rows, None)) is None:
+            raise TypeError(f"expected an array or a list of real numbers, not a {type(values).__name__}")
+        raise TypeError(f"{what} {row} holds other things than real numbers")
     if array.shape == (0,):
         array = array.reshape(0, dim)
     if array.ndim != 2:

@@ -50,10 +50,17 @@ def export(snapshot: KeyedSnapshot, folder: str | os.PathLike[str], where: Filte
         raise FileExistsError(f"{folder} exists and is not an empty folder")
     rows = snapshot.matching(where)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(tempfile.mkdtemp(dir=target.parent, prefix=f"{target.name}.partial-"))
+    # A folder that exists may be a mount point or a shell's current one, so it is filled and not replaced.
+    existing = target.exists()
+    partial = Path(tempfile.mkdtemp(dir=target if existing else target.parent, prefix=f"{target.name}.partial-"))
     try:
         _write(snapshot, rows, partial)
-        partial.replace(target)
+        if existing:
+            for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".jsonl"):
+                path.rename(target / path.name)
+            partial.rmdir()
+        else:
+            partial.rename(target)
     except BaseException:
         shutil.rmtree(partial)
         raise

@@ -56,7 +56,7 @@ class _Unlocked(Versions[Snapshot]):
     def _open(self, raw: bytes, root: Root, previous: Snapshot | None) -> Snapshot:
         if root.database != self.blocks.database:
             raise TrapdoorError(_FOREIGN)
-        if self.verify and root.verify != self.verify:
+        if root.verify != self.verify:
             raise IntegrityError(f"the root of {self.store.location} was not signed by the trapdoor's owner")
         try:
             shared = root.open(self.blocks, "shared")
@@ -81,7 +81,7 @@ class Hosted:
             store.close()
             raise
 
-    def unlock(self, database: bytes, index_key: bytes, verify: bytes = b"") -> Versions[Snapshot]:
+    def unlock(self, database: bytes, index_key: bytes, verify: bytes) -> Versions[Snapshot]:
         """What a trapdoor opens. One with a wrong key is refused, and leaves the warm caches alone."""
         versions = self._versions
         versions.ensure_open()
