@@ -16,6 +16,7 @@ from encdb.text import shown
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MEASURED_ROWS = 1000
 _WIDEST_COLUMN = 100
+_strict_json = json.JSONEncoder(allow_nan=False).encode
 
 Advance = Callable[[str, int, int | None], None]
 
@@ -34,7 +35,7 @@ def report(as_json: bool, result: Mapping[str, Any], sentence: str) -> None:
 
 def _json(value: Any) -> str:
     try:
-        return json.dumps(value, allow_nan=False)
+        return _strict_json(value)
     except ValueError:  # JSON has no NaN or infinity
         return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
 
@@ -56,7 +57,8 @@ def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[Any]], rig
     first, right = list(islice(lines, _MEASURED_ROWS)), set(right)
     widths = [min(max(map(cell_len, column)), _WIDEST_COLUMN) for column in zip(*first, strict=True)]
     for number, cells in enumerate(chain(first, lines)):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)]
+        length: Callable[[str], int] = len if all(map(str.isascii, cells)) else cell_len
+        gaps = [" " * (width - length(cell)) for cell, width in zip(cells, widths, strict=True)]
         line = "  ".join(gaps[i] + cell if i in right else cell + gaps[i] for i, cell in enumerate(cells)).rstrip()
         print(click.style(line, bold=True) if header and not number and sys.stdout.isatty() else line)
 
