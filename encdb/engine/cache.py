@@ -54,8 +54,10 @@ class LeafCache:
         self, table: Table, nodes: int, rows: int, budget: int, *, bits: int | None, keep: np.ndarray | None = None
     ) -> None:
         self._table, self._hamming, self._keep = table, bits is None, keep
-        self.code_bytes = table.width if bits is None else bits // 8
-        self.detail_stride = 4 if bits is None else round_up(4 + codes.detail_bytes(bits), LINE)
+        self.code_bytes = codes.scanned_bytes(table.width) if bits is None else bits // 8
+        detail = table.width - self.code_bytes - (0 if bits is None else codes.TERM_BYTES)
+        self.unscanned_bits = 8 * detail if bits is None else 0
+        self.detail_stride = round_up(4 + detail, LINE) if detail else 4
         slab_bytes = codes.slab_bytes(self.code_bytes) + self.detail_stride * codes.LANES
         self.capacity = min(budget // slab_bytes, int(HEADROOM * (rows // codes.LANES + nodes)) + 256)
         self.filled = LeafArena(0, self.code_bytes, self.detail_stride), np.full((nodes, 2), -1, np.int32)

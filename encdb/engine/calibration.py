@@ -13,6 +13,8 @@ QUERIES = 200
 # The promise is 0.95 of the nearest 10. These queries find themselves, and real ones lie farther from the rows, so
 # the test is harder: this share of the nearest so many.
 RECALLS = {11: 0.975, CALIBRATED_K: 0.955}
+# With fewer probes, a row near its leaf's border may not find itself. A tapered search may use a quarter of them.
+_FEWEST, _FEWEST_TAPERED = 16, 64
 _STEP = 1.2
 _MARGIN = 6  # true neighbours come from a search this many times wider than the one that is judged
 
@@ -60,7 +62,8 @@ class Calibration:
 
     def probes(self, searcher: Searcher, queries: np.ndarray, rows: int, before: int | None) -> int | None:
         """The fewest probes that pass, down to half of `before`; None if exact search costs about as much."""
-        failed, passed = max(2, (before or 0) // 2), max(4, before or 0)
+        fewest = _FEWEST_TAPERED if searcher is self._plain and self._metric != "ip" else _FEWEST
+        failed, passed = max(fewest, (before or 0) // 2), max(fewest, before or 0)
         while not self._passes(searcher, queries, passed):
             failed, passed = passed, 2 * passed
             if searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):

@@ -102,7 +102,7 @@ class Searcher:
             if self._leaves:
                 held, leaf_spans = self._leaves.load(leaves)
                 fields |= {"slabs": held.slabs, "details": held.details, "leaf_spans": leaf_spans}
-                fields["detail_stride"] = self._leaves.detail_stride
+                fields |= {"detail_stride": self._leaves.detail_stride, "unscanned": self._leaves.unscanned_bits}
             if self._rows:
                 arena, slots = self._rows.load(groups)
                 fields |= {"vectors": arena.vectors, "group_slots": slots}
@@ -125,7 +125,8 @@ class Searcher:
         return bound
 
     def depth(self, k: int, probes: int) -> int:
-        return int(depth_for(self._ranking.metric, self._bits, k, probes))
+        bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
+        return int(depth_for(self._ranking.metric, bits, k, probes))
 
     def _run(self, queries: np.ndarray, k: int, probes: int, slots: np.ndarray, distances: np.ndarray) -> Found:
         """Search, loading what is missing, until every query is answered."""

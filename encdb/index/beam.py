@@ -204,7 +204,9 @@ def descend(
         size, wanted = size * lanes, beam if level else probes
         pad(scores, size)
         if taper:
-            bound = tapered_bound(scores, size, taper * wanted, (wanted + 7) // 8, values)
+            # Enough that a stored row finds itself, even one whose leaf is no longer its nearest.
+            fewest = max(wanted // 8, min(wanted // 4, 16), min(wanted, 8 if level else 4))
+            bound = tapered_bound(scores, size, taper * wanted, fewest, values)
         else:
             bound = rough_bound(scores, size, wanted, values)
         count = gather(scores, size, bound, wanted, values, nodes)

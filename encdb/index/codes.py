@@ -54,6 +54,11 @@ def entry_bytes(bits: int) -> int:
     return TERM_BYTES + bits // 8 + detail_bytes(bits)
 
 
+def scanned_bytes(code_bytes: int) -> int:
+    """How much of a host's code is scanned. The rest of a long one serves as its detail."""
+    return code_bytes if code_bytes < 64 else code_bytes // 8 * 4
+
+
 def slab_bytes(code_bytes: int) -> int:
     """The size of a *slab*: 32 rows' terms, then their codes transposed."""
     return LANES * (TERM_BYTES + code_bytes)

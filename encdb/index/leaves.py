@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from numba import float32, int8, int32, uint8
+from numba import float32, int8, int32, uint8, uint32
 
 from encdb.index.beam import TREE, quantise
 from encdb.index.codes import LANES, TERM_BYTES, refine, scan, tabulate
 from encdb.index.jit import routine
 from encdb.index.layout import LINE
 from encdb.index.rerank import PREFETCH_BYTES
-from encdb.index.simd import at, load, pointer, prefetch, record, retype, store
+from encdb.index.simd import at, count_bits, load, pointer, prefetch, record, retype, store
 from encdb.index.space import COSINE, IP
 
 
@@ -100,3 +100,16 @@ def refine_list(
                 own, shifted_for = quantise(work, bits, own_query), leaf
             (step, query_sum, _), chosen = own, own_query
         scores[i] += refine(at(detail_of(view, slabs, found[i]), 4), bits, chosen, step, query_sum)
+
+
+@routine
+def finish_counts(view: Any, rest: Any, slabs: Any, found: Any, scores: Any, count: int) -> None:
+    """Add to Hamming scores, at 4 a bit as the scan counts, the part of the codes that was not scanned."""
+    ahead = PREFETCH_BYTES // 2 // view.detail_stride + 1
+    for i in range(-ahead, count):
+        prefetch(detail_of(view, slabs, found[min(i + ahead, count - 1)]), 0)
+        if i >= 0:
+            words, differing = retype(detail_of(view, slabs, found[i]), uint32), 0
+            for j in range(view.unscanned // 32):
+                differing += count_bits(words[1 + j] ^ rest[j])
+            scores[i] += float32(4 * differing)

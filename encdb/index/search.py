@@ -14,7 +14,7 @@ from encdb.index.beam import TREE, descend, quantise, remeasure, work_size
 from encdb.index.codes import LANES
 from encdb.index.jit import kernel, routine
 from encdb.index.layout import structure
-from encdb.index.leaves import detail_of, list_slabs, refine_list, scan_leaves
+from encdb.index.leaves import detail_of, finish_counts, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, square
 from encdb.index.select import SLACK, gather, pad, rough_bound, trim
 from encdb.index.simd import at, pointer, record, retype
@@ -23,7 +23,7 @@ from encdb.index.space import COSINE, IP, project
 # Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
 PROTECTED, HAMMING = 3, 4
 VIEW = structure(
-    "metric dim stride bits space tree"  # `space` is unused by a host, whose queries come as points
+    "metric dim stride bits unscanned space tree"  # `space` is unused by a host, whose queries come as points
     " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
     " listed listed_rows"  # with no tree, the rows to rank
@@ -38,7 +38,7 @@ SCORES_AT_FIRST = 1 << 14
 
 @routine
 def _beam_for(probes: int) -> int:
-    return probes // 2 + 1 + (probes > 2)
+    return max(probes // 2 + 2, 8) if probes > 2 else probes
 
 
 @routine
@@ -156,14 +156,16 @@ def _answer(
             return _CRAMPED
         read = list_slabs(view, leaves, count, slabs)
         scan_leaves(view, coded, leaves, bases, slabs, read, spare, scores)
-        depth = depth_for(view.metric, bits, k, probes)
-        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth
+        depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
+        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 2 * depth * refined
         pad(scores, read * LANES)
         bound = rough_bound(scores, read * LANES, wanted, values)
-        short = gather(scores, read * LANES, bound, 2 * wanted if plain else wanted, values, found)
+        short = gather(scores, read * LANES, bound, 2 * wanted if refined else wanted, values, found)
         if plain:
             refine_list(view, point, bytewise, form, leaves, slabs, found, values, short, spare)
-            short = trim(values, found, short, depth)
+        elif refined:
+            finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
+        short = trim(values, found, short, depth)
         if view.widen and more:
             pad(values, short)
             if _too_narrow(view, bases, count, slabs, found, values, short, rough_bound(values, short, k, scores)):

@@ -286,6 +286,11 @@ def tally(typing: Any, counts: Any, vector: Any, bound: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, sig, args: builder.ctpop(args[0])
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, sig, args: builder.cttz(args[0], ir.IntType(1)(0))
 
