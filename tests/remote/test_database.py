@@ -1,6 +1,9 @@
 """The same `Database` and `Host` on every back end."""
 
 import io
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,3 +175,18 @@ def test_a_server_in_front_of_a_bucket(fresh, key, cleanup, tmp_path):
     trapdoors = direct.trapdoors(rows[[3, 97]])
     assert direct.decrypt(served.host().search_many(trapdoors, k=1), trapdoors).ids == [[3], [97]]
     served.open(key).check()
+
+
+def test_the_command_line_needs_only_another_location(fresh, key, tmp_path):
+    served, bucket = fresh("http"), fresh("s3")
+    key.save(tmp_path / "key")
+    np.save(tmp_path / "rows.npy", vectors(50))
+    env = {f"AWS_{name.upper()}": value for name, value in bucket.options.items()}
+    env |= {"ENCDB_TOKEN": served.server.token, "ENCDB_KEY": str(tmp_path / "key")}
+    for command in (
+        ["init", served.location, "--dim", str(DIM)],
+        ["add", served.location, tmp_path / "rows.npy"],
+        ["copy", served.location, bucket.location],
+    ):
+        subprocess.run([sys.executable, "-m", "encdb", *command], env=os.environ | env, check=True)
+    assert bucket.open(key).search(vectors(50)[7], k=1).ids == [7]

@@ -43,7 +43,7 @@ def test_limits_on_a_search(fresh, key):
     db.insert(range(3), rows)
     host = served.host()
     with pytest.raises(ValueError, match="smaller batches"):
-        host.search_many(db.trapdoors(rows), k=MAX_HITS // 2)
+        host.search_many(db.trapdoors(rows), k=MAX_HITS // 3 + 1)
     trapdoor = db.trapdoor(rows[1])
     assert db.decrypt(host.search(trapdoor, k=np.int64(1), probes=10**9), trapdoor).ids == [1]
     with pytest.raises(encdb.AccessError):

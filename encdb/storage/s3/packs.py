@@ -12,8 +12,8 @@ from encdb.storage.s3.layout import ENTRY, NO_ENTRIES, PACKS, new_id, path
 
 PACK_BYTES = 8 << 20
 UPLOADS_IN_FLIGHT = 4
-# Blocks this close together in a pack are fetched by one request.
-GAP_BYTES = 4 << 10
+# Blocks this close together in a pack are fetched by one request, since the headers of another would be as large.
+GAP_BYTES = 1 << 10
 
 
 def fetch(bucket: Bucket, entries: np.ndarray) -> list[bytes | None]:
