@@ -1,12 +1,14 @@
 """Key derivation and keyed randomness."""
 
+import math
 import os
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes, hmac
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 KEY_BYTES = 32
+_DIRECT_BYTES = 4096  # up to here, asking the OS is quicker than setting up a cipher
 
 
 def derive(secret: bytes, context: bytes) -> bytes:
@@ -23,16 +25,23 @@ def permute_blocks(key: bytes, blocks: np.ndarray) -> np.ndarray:
     return np.frombuffer(output, blocks.dtype).reshape(blocks.shape)
 
 
+def _counter_mode(key: bytes) -> CipherContext:
+    return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
+
+
 class Stream:
     """AES-CTR randomness: repeatable on any machine under `key`, and fresh from the OS without one."""
 
     def __init__(self, key: bytes | None = None) -> None:
-        self._encryptor = Cipher(algorithms.AES(key or os.urandom(KEY_BYTES)), modes.CTR(bytes(16))).encryptor()
+        self._encryptor = _counter_mode(key) if key else None
 
     def integers(self, dtype: str, *shape: int) -> np.ndarray:
         """Uniform over the whole range of a little-endian `dtype` such as "<u4". Read-only."""
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        return np.frombuffer(self._encryptor.update(bytes(size)), dtype).reshape(shape)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if self._encryptor is None and size > _DIRECT_BYTES:
+            self._encryptor = _counter_mode(os.urandom(KEY_BYTES))
+        drawn = self._encryptor.update(bytes(size)) if self._encryptor else os.urandom(size)
+        return np.frombuffer(drawn, dtype).reshape(shape)
 
     def uniform(self, *shape: int) -> np.ndarray:
         """Float64 in [-1, 1)."""

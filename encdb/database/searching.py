@@ -74,7 +74,7 @@ class Searching(Reading):
         recent = owner.store.remote and owner.checked > max(hosted.doubted, time.monotonic() - _TRUSTED_SECONDS)
         if recent and known.count:
             return known
-        return owner.read(lambda snapshot: snapshot.issuer and snapshot)
+        return owner.read(lambda snapshot: (not snapshot.hosted or snapshot.issuer) and snapshot)
 
     def _issue(self, kind: type[Q], queries: Any, codes: Any) -> Q:
         if isinstance(queries, list | tuple) and queries and _is_image(queries[0]):
