@@ -139,7 +139,7 @@ class Indexer:
     def _split(
         self, full: np.ndarray, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray
     ) -> np.ndarray:
-        """Add rows that overfill some leaves, and split those. Returns the leaves that are still too full."""
+        """Add rows that overfill some leaves, and split those. Returns the leaves too full to wait for their next row."""
         size = self._settings.leaf_size
         reach = min(NEIGHBOURS, _NEIGHBOUR_FLOATS // (len(full) * size * self._settings.dim))
         region = np.union1d(full, self.tree.beam.nearest(self.tree.centroids[full], 1 + reach, split.ROUTING_BEAM))
@@ -165,4 +165,4 @@ class Indexer:
         changed = np.union1d(np.setdiff1d(region, full), fresh)
         if len(emptied := changed[self._sizes(changed) == 0]):
             self._prune(emptied)
-        return np.asarray(leaves[sizes > self._most])
+        return np.asarray(leaves[sizes > 1.5 * self._most])

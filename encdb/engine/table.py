@@ -1,7 +1,7 @@
 """A sealed, sorted map from integers to fixed-size values, built for small writes.
 
 A write goes to the *tail*, which lives in the root. A full tail becomes a *segment* of the log, and segments merge
-as they accumulate. When the log reaches a quarter of the table, it is folded into *pages*, which a *directory*
+as they accumulate. When the log reaches half of the table, it is folded into *pages*, which a *directory*
 names. So each entry is rewritten a bounded number of times, and a cold read fetches only its pages.
 """
 
@@ -165,7 +165,7 @@ class Table:
             return self
         run, log, entry_bytes = Run.merge([self.tail, *self.unsaved]), list(self.log), 9 + self.width
         logged = (run.size + sum(segment.size for segment in log)) * entry_bytes
-        if fold or logged > min(MOST_LOG_BYTES, max(LEAST_LOG_BYTES, self.base.entries * entry_bytes // 4)):
+        if fold or logged > min(MOST_LOG_BYTES, max(LEAST_LOG_BYTES, self.base.entries * entry_bytes // 2)):
             return self._fold(writer, Run.merge([*(segment.run for segment in log), run]))
         if run.size * entry_bytes <= TAIL_BYTES:
             return Table(self.blocks, self.kind, self.width, self.base, self.log, run)

@@ -9,6 +9,7 @@ from encdb.index.space import Space
 from encdb.index.tree import Tree
 
 CANDIDATES = 48  # leaves that a row may move to in one pass
+BULK_PASSES = 10
 ROUTING_BEAM = 16
 MARGIN = 0.35  # of a leaf's squared radius; see `Beam`
 REMOTE = 6  # a leaf this many of its radii from the origin is remote; see `codes.encode`
@@ -69,14 +70,15 @@ def split(
         tree.balance(np.concatenate([touched, tree.parent[fresh]]))
 
     # Only new leaves are recentred: moving a centroid means encoding all of its rows again.
-    passes = 6 if len(fresh) > 8 * len(full) else 2
+    passes = BULK_PASSES if len(fresh) > 8 * len(full) else 2
     involved = np.unique(homes)
     candidates = np.zeros((len(tree.level), CANDIDATES), np.int32)
     for turn in range(passes):
         if turn % 2 == 0:
             candidates[involved, 1:] = tree.pack().nearest(tree.centroids[involved], CANDIDATES - 1, ROUTING_BEAM)
             candidates[involved, 0] = involved  # first, so that a row stays on a tie
-        moving = np.flatnonzero(np.isin(homes, involved))
+        # The neighbours' rows wait for the last pass, when the new centroids have settled.
+        moving = np.flatnonzero(np.isin(homes, fresh if turn < passes - 1 else involved))
         homes[moving], means = reassign(space, sources[moving], homes[moving], tree.centroids, candidates)
         if turn < passes - 1:
             tree.centroids[fresh] = means[fresh]
