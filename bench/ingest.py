@@ -136,7 +136,7 @@ def main(arguments: list[str]) -> None:
             print(f"\nPeak private memory with {QUICK_MODEL}\n")
             print("| Photos | Files | MB of photos | Peak MB |\n" + "| --- " * 4 + "|")
             for name, (sources, least) in sets.items():
-                for count in (least * 2, least * 16) if name == "small" else (least, least * 8):
+                for count in (least * 8, least * 32) if name == "small" else (least, least * 8):
                     folder = folder_of(sources, count, Path(scratch, f"{name}-{count}"))
                     size = sum(file.stat().st_size for file in folder.iterdir()) / 1e6
                     _, peak = apart(ours, folder, options.weights, QUICK_MODEL)
