@@ -54,7 +54,7 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
         raise
     if array.dtype.kind not in "fiub":
         rows = (row for row, each in enumerate(values) if np.asarray(each).dtype.kind not in "fiub")
-        if array.ndim == 0 or (row := next(rows, None)) is None:
+        if array.ndim == 0 or (row := next(rows, -1)) < 0:
             raise TypeError(f"expected an array or a list of real numbers, not a {type(values).__name__}")
         raise TypeError(f"{what} {row} holds other things than real numbers")
     if array.shape == (0,):
@@ -64,7 +64,7 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
     if array.shape[1] != dim:
         raise ValueError(f"{what} 0 has {array.shape[1]} values, but the dimension is {dim}")
     with np.errstate(over="ignore"):
-        vectors = np.require(array, np.float32, "CWAE")
+        vectors = np.require(array, np.float32, ["C", "W", "A", "E"])
     if (row := first_invalid(vectors, metric == "cosine")) >= 0:
         if not np.isfinite(array[row]).all():
             cause = "holds NaN" if np.isnan(array[row]).any() else "holds infinity"
@@ -161,7 +161,7 @@ def plain_value(value: Any, where: str, *, most: int = MAX_METADATA_BYTES) -> An
             return float(item) if isinstance(item, np.floating) else item.item()
         for kind, plain in ((str, str.__str__), (int, int), (float, float)):
             if isinstance(item, kind):
-                return convert(plain(item), depth)  # type: ignore[operator]
+                return convert(plain(item), depth)
         name = type(item).__name__
         raise TypeError(f"{where} holds a {name}; use None, booleans, numbers, strings, lists and dicts")
 

@@ -23,9 +23,8 @@ def _require(condition: object, finding: str) -> None:
 def check(latest: KeyedSnapshot) -> None:
     ring, store = latest.ring, latest.blocks.store
     blocks = Blocks(store, ring.database, ring.index, ring.records)
-    tables = {}
-    for state in (latest.shared, latest.private):
-        tables |= KeyedSnapshot.restore_tables(blocks, state, None)
+    restore = KeyedSnapshot.restore_tables
+    tables = restore(blocks, latest.shared, None) | restore(blocks, latest.private, None)
     snapshot = KeyedSnapshot(latest.raw, ring, blocks, latest.shared, latest.private, tables, _CACHE_BYTES, None)
 
     rows = snapshot.live_rows()

@@ -43,9 +43,8 @@ class Owner(Versions[KeyedSnapshot]):
         shared, private = root.open(blocks, "shared"), root.open(blocks, "private")
         if previous and previous.private["lineage"] != private["lineage"]:
             raise IntegrityError(f"{self.store.location} was replaced by another database while it was open")
-        tables = {}
-        for state in (shared, private):
-            tables |= KeyedSnapshot.restore_tables(blocks, state, previous)
+        restore = KeyedSnapshot.restore_tables
+        tables = restore(blocks, shared, previous) | restore(blocks, private, previous)
         return KeyedSnapshot(raw, ring, blocks, shared, private, tables, self.cache_bytes, previous)
 
     def create(self, settings: Settings, extractor: bytes | None) -> None:

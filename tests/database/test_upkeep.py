@@ -74,16 +74,17 @@ def test_rotation_keeps_every_record_under_any_change_of_scheme(db, key, target)
 
 
 def test_rewrites_that_take_several_slabs(make_db, monkeypatch):
-    monkeypatch.setattr(writes, "_LEAST_SLAB_BYTES", 40_000)
-    db = make_db(dim=16, metric="l2", leaf_size=100, cache_bytes=700_000)
-    db.insert(range(3000), ROWS[:3000], [b"image", *[None] * 2999])
-    db.delete(range(1, 3000, 7))
+    monkeypatch.setattr(writes, "_LEAST_SLAB_BYTES", 10_000)
+    monkeypatch.setattr(writes, "EXACT_ROWS", 0)  # so that compaction keeps the tree, as it does a large one
+    db = make_db(dim=16, metric="l2", leaf_size=30, cache_bytes=60_000)
+    db.insert(range(600), ROWS[:600], [b"image", *[None] * 599])
+    db.delete(range(1, 600, 7))
     before = everything(db)
     for rewrite in (db.compact, lambda: db.rotate(encdb.Key.generate(), scheme="lwe")):
         rewrite()
         db.check()
         assert everything(db) == before
-    db.insert(range(3000, 6000), ROWS[3000:] * 1000 + 1e5)
+    db.insert(range(600, 1400), ROWS[600:1400] * 1000 + 1e5)
     assert db.search(ROWS[2], 1, exact=True).ids == [2]
 
 
