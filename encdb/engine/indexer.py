@@ -139,7 +139,7 @@ class Indexer:
     def _split(
         self, full: np.ndarray, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray
     ) -> np.ndarray:
-        """Add rows that overfill some leaves, and split those. Returns the leaves too full to wait for their next row."""
+        """Add rows that overfill some leaves, and split those. Returns those too full to wait for their next row."""
         size = self._settings.leaf_size
         reach = min(NEIGHBOURS, _NEIGHBOUR_FLOATS // (len(full) * size * self._settings.dim))
         region = np.union1d(full, self.tree.beam.nearest(self.tree.centroids[full], 1 + reach, split.ROUTING_BEAM))
