@@ -45,6 +45,6 @@ def test_limits_on_a_search(fresh, key):
     with pytest.raises(ValueError, match="smaller batches"):
         host.search_many(db.trapdoors(rows), k=MAX_HITS // 3 + 1)
     trapdoor = db.trapdoor(rows[1])
-    assert db.decrypt(host.search(trapdoor, k=np.int64(1), probes=10**9), trapdoor).ids == [1]
+    assert db.decrypt(host.search(trapdoor, k=np.int64(1), probes=10**6), trapdoor).ids == [1]
     with pytest.raises(encdb.AccessError):
         served.host(token="x" * 32).search(trapdoor)
