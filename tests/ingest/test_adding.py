@@ -168,8 +168,7 @@ def test_ctrl_c_keeps_what_was_extracted(db, folder):
 def test_a_killed_run_resumes(folder, tmp_path):
     script = """if True:
         import os, sys, encdb
-        from encdb.extractors.reduced import Reduced
-from encdb.ingest import add, adding
+        from encdb.ingest import add, adding
         from tests.photos import Swatch
         adding._COMMIT_ROWS = 8
         db = encdb.create(sys.argv[1], encdb.Key.from_bytes(bytes(range(32))), extractor=Swatch())
