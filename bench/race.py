@@ -107,6 +107,8 @@ def speed(setting: Setting, k: int, mode: str) -> float:
         return 2 * len(queries) / took
     if mode == "threads":
         return len(queries) / seconds(contender.batch, queries, k, 2)
+    if mode == "single":  # a slow contender answers about half a second's worth
+        queries = queries[: max(50, int(0.5 * 10 / seconds(contender.singly, queries[-10:], k)))]
     return len(queries) / seconds(contender.batch if mode == "batch" else contender.singly, queries, k)
 
 
