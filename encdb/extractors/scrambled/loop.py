@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
 from encdb.extractors.backbone import cpu_has_bfloat16, pick_device
-from encdb.extractors.pipeline import map_ahead
-from encdb.extractors.scrambled.networks import NETWORKS
+from encdb.extractors.pipeline import batches, map_ahead
+from encdb.extractors.scrambled.networks import COSINE_SCALE, NETWORKS
 from encdb.extractors.scrambled.training import Progress, Run, write_whole
 from encdb.extractors.scrambled.weights import dump_network, portable
 from encdb.extras import needs
@@ -23,7 +24,6 @@ RATE = 2e-3
 INHERITED_RATE = 5e-4
 WEIGHT_DECAY = 0.05
 WARM_UP = 0.05  # Share of the steps.
-COSINE_SCALE = 16
 LABEL_SMOOTHING = 0.1
 SMALLEST_CROP = 0.7  # Share of each side.
 SPLICED = 0.5  # Share of the batches in which each example is part one photo and part another.
@@ -63,6 +63,9 @@ class Loop:
                 if self.run.progress:
                     self.run.progress(Progress(epoch + 1, self.epochs, step + 1, steps, loss.item()))
             self._save(epoch + 1)
+        self.network.eval()
+        scrambled = batches(map(self.run.client.encrypt, self.run.photos, count()), self.run.batch_size)
+        self.network.find_centres(np.concatenate(list(map(self.network.vectors, scrambled))), self.run.labels)
         return dump_network(self.network, self.run.client, self.salt)
 
     def _batches(self, epoch: int) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:

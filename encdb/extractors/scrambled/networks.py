@@ -9,6 +9,7 @@ from PIL import Image
 from encdb.crypto.perceptual import block_histograms, uncolour, unzigzag
 from encdb.errors import ExtractorError
 from encdb.extractors.backbone import Backbone
+from encdb.extractors.projection import class_means, unit
 from encdb.extras import needs
 
 with needs("vision", "a model of scrambled photos"):
@@ -24,6 +25,7 @@ BINS = 64
 SMALL_VIT: dict[str, Any] = {"embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
 SMALL_DENSENET: dict[str, Any] = {"growth_rate": 16, "block_config": (2, 4, 4, 4)}
 TRAINING_BLOCKS_PER_GRID = 3
+COSINE_SCALE = 16
 
 Encrypt = Callable[[np.ndarray], np.ndarray]
 
@@ -31,9 +33,12 @@ Encrypt = Callable[[np.ndarray], np.ndarray]
 class Network(nn.Module):
     """Scrambled pixels to a unit vector. `pretrained` is None for random weights, or "" for the hub's, or a folder."""
 
+    centres: torch.Tensor
+
     def __init__(self, size: int, dim: int) -> None:
         super().__init__()
         self.size, self.dim = size, dim
+        self.register_buffer("centres", torch.zeros(1, dim))
         #: Parameters that start from pretrained values, and so learn more slowly.
         self.inherited: set[nn.Parameter] = set()
 
@@ -48,7 +53,16 @@ class Network(nn.Module):
     def vectors(self, scrambled: Iterable[np.ndarray]) -> np.ndarray:
         inputs = torch.from_numpy(np.stack([self.read(pixels) for pixels in scrambled]))
         with torch.inference_mode():
-            return self(inputs.to(next(self.parameters()).device)).cpu().numpy()
+            return self.gather(self(inputs.to(self.centres.device))).cpu().numpy()
+
+    def gather(self, vectors: torch.Tensor) -> torch.Tensor:
+        """Move each vector halfway to the centres of its likely classes, so that its neighbours share its class."""
+        likely = (COSINE_SCALE * vectors @ self.centres.T).softmax(dim=1) @ self.centres
+        return nn.functional.normalize(vectors + nn.functional.normalize(likely))
+
+    def find_centres(self, vectors: np.ndarray, labels: np.ndarray) -> None:
+        """From the training photos' vectors. Until this is called, `gather` changes nothing."""
+        self.centres = torch.from_numpy(unit(class_means(vectors, labels))).to(self.centres.device)
 
     def _backbone(self, name: str, kind: type, small: dict[str, Any], pretrained: str | None) -> Any:
         if name == SMALL:

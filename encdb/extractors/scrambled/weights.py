@@ -37,8 +37,9 @@ def load_network(model: ModelSource, card: Card, device: str | None) -> Network:
             raise ValueError("its weights do not match their digest")
         with torch.device("meta"):
             network = NETWORKS[client.name](**client.design)
+        network.centres = tensors["centres"]  # One row for each class.
         network.load_state_dict(tensors, assign=True)
-    except (safetensors.SafetensorError, ValueError, TypeError, RuntimeError) as error:
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise ExtractorError(f"{model_name(model)} is damaged: {cause}") from error
     return network.eval().to(pick_device(device))
