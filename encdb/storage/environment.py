@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from time import monotonic
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import lmdb
 import lmdb.verify
@@ -95,7 +95,7 @@ class Environment:
 
     def _forget(self) -> None:
         """Drop the environment without closing it: in a forked child, that would clear the parent's reader slots."""
-        self._pins: dict[object, lmdb.Transaction] = {}
+        self._pins: dict[object, lmdb.Transaction[Any]] = {}
         self._env: lmdb.Environment | None = None
         self._mutex, self._updating, self._writer = threading.RLock(), threading.RLock(), threading.Lock()
         self._writing_thread: int | None = None
@@ -239,7 +239,7 @@ class Environment:
             readonly=self._read_only,
             lock=not self._read_only,
             # The wheel holds two engines with incompatible files: pin one when creating, detect it otherwise.
-            lib_version=None if size else 0,
+            lib_version=None if size else 0,  # type: ignore[arg-type]
         )
         if not size:
             _sync(folder)
@@ -263,7 +263,7 @@ class Environment:
             self._connect().set_mapsize(4 * max(self._connect().info()["map_size"], self._size))
 
     def _begin(self, buffers: bool = False) -> lmdb.Transaction:
-        env = self._connect()
+        env: Any = self._connect()
         if (size := os.lseek(self._files[DATA], 0, os.SEEK_END)) < self._size:
             self._ended = IntegrityError(f"{self._folder / DATA} was truncated or overwritten while open")
             self._sound_until = 0
@@ -286,12 +286,12 @@ class Environment:
             if DATA in self._files:
                 fcntl.flock(self._files[DATA], fcntl.LOCK_UN)
 
-    def _view(self, work: Callable[[lmdb.Transaction], T], buffers: bool) -> T:
+    def _view(self, work: "Callable[[lmdb.Transaction[Any]], T]", buffers: bool) -> T:
         self._connect()
         with self._turn(fcntl.LOCK_SH) if self._read_only else nullcontext(), self._begin(buffers) as txn:
             return work(txn)
 
-    def view(self, work: Callable[[lmdb.Transaction], T], *, buffers: bool = False) -> T:
+    def view(self, work: "Callable[[lmdb.Transaction[Any]], T]", *, buffers: bool = False) -> T:
         """`work` of a read transaction, which it must not keep."""
         with self._mutex:
             try:
@@ -312,7 +312,7 @@ class Environment:
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
         """Each key's latest value, or else one that a pin keeps."""
 
-        def read(txn: lmdb.Transaction) -> list[bytes | None]:
+        def read(txn: "lmdb.Transaction[Any]") -> list[bytes | None]:
             values = [txn.get(key) for key in keys]
             for pin in self._pins.values():
                 values = [value or pin.get(key) for key, value in zip(keys, values, strict=True)]
