@@ -1,9 +1,13 @@
+import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import encdb
+
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "encdb", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
