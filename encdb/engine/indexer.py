@@ -13,7 +13,7 @@ from encdb.index.layout import addresses
 from encdb.index.space import Space
 from encdb.index.tree import Tree
 
-NEIGHBOURS = 6  # leaves around a split one whose rows may move to the new leaves
+NEIGHBOURS, NEIGHBOUR_ROWS = 6, 720  # around a split leaf, this many leaves or rows may move to the new leaves
 _NEIGHBOUR_FLOATS = 1 << 26  # fewer neighbours are read where their vectors would pass this
 
 
@@ -141,7 +141,8 @@ class Indexer:
     ) -> np.ndarray:
         """Add rows that overfill some leaves, and split those. Returns those too full to wait for their next row."""
         size = self._settings.leaf_size
-        reach = min(NEIGHBOURS, _NEIGHBOUR_FLOATS // (len(full) * size * self._settings.dim))
+        reach = max(NEIGHBOURS, min(NEIGHBOUR_ROWS // size, split.CANDIDATES))
+        reach = min(reach, _NEIGHBOUR_FLOATS // (len(full) * size * self._settings.dim))
         region = np.union1d(full, self.tree.beam.nearest(self.tree.centroids[full], 1 + reach, split.ROUTING_BEAM))
         old_rows, old_homes, old_codes = self._members(region)
         old_vectors = self._vectors(old_rows)

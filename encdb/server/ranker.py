@@ -5,6 +5,7 @@ import threading
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
+from encdb.errors import ExtractorError
 from encdb.storage import Location, wire
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class Ranker:
         bounds = [0, *accumulate(3 * height * width for height, width in shapes)]
         if len(sides) % 2 or any(side <= 0 for side in sides) or bounds[-1] != len(request.pixels):
             raise wire.WireError("the shapes of the images do not match their pixels")
+        if self._options["model"] is None:
+            raise ExtractorError("this server has no model to extract features with; start it with --model")
         pixels = np.frombuffer(request.pixels, np.uint8)
         spans = zip(shapes, pairwise(bounds), strict=True)
         vectors = self._host().extract([pixels[start:end].reshape(*shape, 3) for shape, (start, end) in spans])

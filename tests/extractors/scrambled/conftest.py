@@ -1,14 +1,17 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from PIL import Image
 
 import encdb
 from encdb.extractors import scrambled
+from encdb.extractors.scrambled import training
 
 CLASSES = 4
 TINY = {
     "vit-eir": {"size": 32, "grid": 4, "dim": 16, "epochs": 8, "batch_size": 16},
-    "hybrid-densenet": {"size": 32, "backbone": "small", "dim": 16, "epochs": 14, "batch_size": 16},
+    "hybrid-densenet": {"size": 32, "backbone": "small", "dim": 16, "epochs": 19, "batch_size": 16},
 }
 
 
@@ -65,7 +68,9 @@ def train_tiny(key):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory, training_photos, train_tiny, preset):
     path = tmp_path_factory.mktemp("model") / "model.safetensors"
-    train_tiny(training_photos, path, preset)
+    # The salt picks the cipher's secret, and so how well a tiny network learns: a fresh one would make scores vary.
+    with mock.patch.object(training.Run, "saved_salt", return_value="00" * 16):
+        train_tiny(training_photos, path, preset)
     return path
 
 
