@@ -11,7 +11,7 @@ from encdb.extractors.scrambled import training
 CLASSES = 4
 TINY = {
     "vit-eir": {"size": 32, "grid": 4, "dim": 16, "epochs": 8, "batch_size": 16},
-    "hybrid-densenet": {"size": 32, "backbone": "small", "dim": 16, "epochs": 19, "batch_size": 16},
+    "hybrid-densenet": {"size": 32, "backbone": "small", "dim": 16, "epochs": 50, "batch_size": 16},
 }
 
 
