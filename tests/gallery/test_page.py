@@ -160,6 +160,7 @@ def test_nothing_decrypted_reaches_the_browsers_files(chromium, gallery, db, tmp
     with chromium.launch_persistent_context(tmp_path / "profile", **launch_options()) as context:
         page = context.new_page()
         page.goto(gallery.url)
+        expect(page.locator(".filled")).to_have_count(len(db))
         filter_by(page, "note=planted-note")
         expect(page.locator(".filled")).to_have_count(1)
         page.get_by_label("Details").click()
