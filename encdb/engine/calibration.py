@@ -62,8 +62,11 @@ class Calibration:
 
     def probes(self, searcher: Searcher, queries: np.ndarray, rows: int, before: int | None) -> int | None:
         """The fewest probes that pass, down to half of `before`; None if exact search costs about as much."""
+        # Under inner products many queries share the same few answers, so the sample says less than its size suggests.
+        margin = 2 if self._metric == "ip" else 1
+        before = (before or 0) // margin
         fewest = _FEWEST_TAPERED if searcher is self._plain and self._metric != "ip" else _FEWEST
-        failed, passed = max(fewest, (before or 0) // 2), max(fewest, before or 0)
+        failed, passed = max(fewest, before // 2), max(fewest, before)
         while not self._passes(searcher, queries, passed):
             failed, passed = passed, 2 * passed
             if searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):
@@ -71,4 +74,4 @@ class Calibration:
         while passed > _STEP * failed + 1:
             middle = round((failed * passed) ** 0.5)
             failed, passed = (failed, middle) if self._passes(searcher, queries, middle) else (middle, passed)
-        return passed
+        return margin * passed
