@@ -63,8 +63,10 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
         raise ValueError(f"expected one vector in each {what}, of shape (n, {dim}), not {array.shape}")
     if array.shape[1] != dim:
         raise ValueError(f"{what} 0 has {array.shape[1]} values, but the dimension is {dim}")
-    with np.errstate(over="ignore"):
-        vectors = np.require(array, np.float32, ["C", "W", "A", "E"])
+    vectors = array
+    if array.dtype != np.float32 or not array.flags.carray:
+        with np.errstate(over="ignore"):
+            vectors = np.array(array, np.float32, order="C")
     if (row := first_invalid(vectors, metric == "cosine")) >= 0:
         if not np.isfinite(array[row]).all():
             cause = "holds NaN" if np.isnan(array[row]).any() else "holds infinity"
@@ -97,7 +99,7 @@ def checked_ids(ids: Any, *, distinct: bool) -> np.ndarray:
         array = ids.astype(np.int64)
     else:
         array = _listed_ids(ids.tolist() if isinstance(ids, np.ndarray) else list(ids))
-    ascending = array.dtype != object and bool((array[1:] > array[:-1]).all())
+    ascending = len(array) < 2 or (array.dtype != object and bool((array[1:] > array[:-1]).all()))
     if distinct and not ascending and len(set(listed := array.tolist())) < len(listed):
         seen: dict[Any, int] = {}
         row = next(row for row, each in enumerate(listed) if seen.setdefault(each, row) != row)

@@ -98,8 +98,9 @@ class Reader:
             assert {key >> shift for key, _ in run} == {page}
             pairs += run
         assert len(pairs) == entries
-        for data in (*(self.read(kind, names) for names, _ in log), tail):
-            pairs += parse_run(data, width)
+        for names, _ in log:
+            pairs += parse_run(self.read(kind, names), width)
+        pairs += zip(*tail, strict=True)
         return {key: value for key, value in dict(pairs).items() if value is not None}
 
     def _group(self, name):

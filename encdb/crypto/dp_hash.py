@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from encdb.crypto.keys import Secret
-from encdb.crypto.primitives import Stream, permute_blocks
+from encdb.crypto.primitives import Stream, block_permutation
 
 
 def flip_probability(epsilon: float) -> float:
@@ -23,7 +23,7 @@ class HashLayer(Secret):
     """Turns points, or an extractor's learned bits, into packed protected codes."""
 
     def __init__(self, secrets: dict[str, np.ndarray], key: bytes, epsilon: float) -> None:
-        self._planes, self._order, self._key = secrets["planes"], secrets["order"], key
+        self._planes, self._order, self._permute = secrets["planes"], secrets["order"], block_permutation(key)
         # Rounded up: more noise than asked for keeps the guarantee.
         self._threshold = math.ceil(flip_probability(epsilon) * 2**16)
 
@@ -45,13 +45,13 @@ class HashLayer(Secret):
     def rows(self, points: np.ndarray, learned: np.ndarray | None, fingerprints: np.ndarray) -> np.ndarray:
         """A row's noise is a function of the key, its id and its code: fresh noise on one row would average away."""
         bits = self._permuted(points, learned)
-        seeds = permute_blocks(self._key, fingerprints).view("<u8")
+        seeds = self._permute(fingerprints).view("<u8")
         blocks = _packed(bits, 128).view("<u8")
         for start in range(0, blocks.shape[1], 2):  # CBC-MAC, over messages of one length
-            seeds = permute_blocks(self._key, seeds ^ blocks[:, start : start + 2])
+            seeds = self._permute(seeds ^ blocks[:, start : start + 2])
         counters = np.repeat(seeds[:, None], -(-bits.shape[1] // 8), axis=1)
         counters[:, :, 0] ^= np.arange(counters.shape[1], dtype="<u8")
-        draws = permute_blocks(self._key, counters).view("<u2").reshape(len(bits), -1)
+        draws = self._permute(counters).view("<u2").reshape(len(bits), -1)
         return self._perturbed(bits, draws[:, : bits.shape[1]])
 
     def queries(self, points: np.ndarray, learned: np.ndarray | None) -> np.ndarray:

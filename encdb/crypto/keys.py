@@ -1,15 +1,17 @@
 """The key that a user holds, and the subkeys that it gives one database."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import msgpack
+import numpy as np
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from encdb.crypto import keyfile
-from encdb.crypto.primitives import KEY_BYTES, derive
+from encdb.crypto.primitives import KEY_BYTES, block_permutation, derive
 from encdb.errors import AccessError, IntegrityError, WrongKeyError
 from encdb.lazy import cached_property
 
@@ -43,6 +45,10 @@ class Keyring(Secret):
     @cached_property
     def _signer(self) -> Ed25519PrivateKey:
         return Ed25519PrivateKey.from_private_bytes(self.require_owner())
+
+    @cached_property
+    def fingerprint(self) -> Callable[[np.ndarray], np.ndarray]:
+        return block_permutation(derive(self.records, b"ids"))
 
     def require_owner(self) -> bytes:
         if self.signing is None:

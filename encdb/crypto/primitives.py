@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 
 import numpy as np
 from cryptography.hazmat.primitives import hashes, hmac
@@ -18,11 +19,15 @@ def derive(secret: bytes, context: bytes) -> bytes:
     return mac.finalize()
 
 
-def permute_blocks(key: bytes, blocks: np.ndarray) -> np.ndarray:
+def block_permutation(key: bytes) -> Callable[[np.ndarray], np.ndarray]:
     """AES of each 16 bytes of a contiguous array: a pseudorandom function of many inputs in one call."""
-    encryptor = Cipher(algorithms.AES(key), modes.ECB()).encryptor()
-    output = encryptor.update(blocks.reshape(-1).view(np.uint8).data)
-    return np.frombuffer(output, blocks.dtype).reshape(blocks.shape)
+    cipher = Cipher(algorithms.AES(key), modes.ECB())
+
+    def permute(blocks: np.ndarray) -> np.ndarray:
+        output = cipher.encryptor().update(blocks.reshape(-1).view(np.uint8).data)
+        return np.frombuffer(output, blocks.dtype).reshape(blocks.shape)
+
+    return permute
 
 
 def _counter_mode(key: bytes) -> CipherContext:

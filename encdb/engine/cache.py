@@ -152,8 +152,7 @@ class RowCache:
         entries, _ = self._table.get(missing)
         names, room = records.names_of(entries, 0), max(self.capacity, len(groups))
         unread = [position for position, name in enumerate(names) if name not in arena.places]
-        full = arena.used + len(unread) * self.group_rows > min(len(arena.ids), room * self.group_rows)
-        if unread and (full or arena.used // self.group_rows * self._group_bytes + arena.object_bytes > self._budget):
+        if unread and not self._fits(arena, len(unread), room):
             del arena
             for user in list(self.users):
                 user.unbind()
@@ -162,17 +161,31 @@ class RowCache:
             return self.load(groups)
         for span in spans(len(unread), max(64, _READ_BYTES // self._group_bytes)):
             chosen = entries[unread[span]]
-            present = records.masks(chosen, records.PRESENT)
+            present = records.masks(chosen, records.PRESENT)[:, : self.group_rows]
             for position, mask, contents in zip(unread[span], present, self._decode(chosen), strict=True):
                 arena.places[names[position]] = self._append(arena, mask, *contents)
         slots[missing] = [arena.places[name] for name in names]
         return self.filled
 
+    def _fits(self, arena: RowArena, groups: int, room: int) -> bool:
+        within = arena.used // self.group_rows * self._group_bytes + arena.object_bytes <= self._budget
+        return within and arena.used + groups * self.group_rows <= min(len(arena.ids), room * self.group_rows)
+
+    def offer(self, entries: np.ndarray, batch: records.Records) -> None:
+        """Keep groups that were just sealed, if there is room, so that upkeep need not open them again."""
+        present = records.masks(entries, records.PRESENT)[:, : self.group_rows]
+        with self._table.blocks.lock:
+            arena = self.filled[0]
+            if self._fits(arena, len(entries), self.capacity) and batch.ids.dtype == arena.ids.dtype:
+                first = self._append(arena, present.ravel(), batch.ids.tolist(), batch.vectors, batch.extras.tolist())
+                firsts = range(first, arena.used, self.group_rows)
+                arena.places.update(zip(records.names_of(entries, 0), firsts, strict=True))
+
     def _append(
         self, arena: RowArena, present: np.ndarray, ids: Any, vectors: np.ndarray | None, extras: list[Any] | None
     ) -> int:
         first, count = arena.used, len(ids or extras or ())
-        arena.used += self.group_rows
+        arena.used += len(present)
         slots = slice(first, first + count) if present[:count].all() else first + present.nonzero()[0]
         if vectors is not None:
             arena.vectors[slots, : vectors.shape[1]] = vectors
@@ -197,7 +210,7 @@ class RowCache:
         order = groups.argsort(kind="stable")
         distinct, starts = np.unique(groups[order], return_index=True)
         for span in spans(len(distinct), max(1, min(4096, self.capacity // 2))):
-            part = order[starts[span.start] : starts[span.stop] if span.stop < len(starts) else None]
+            part = np.sort(order[starts[span.start] : starts[span.stop] if span.stop < len(starts) else None])
             del arena
             with self._table.blocks.lock:
                 arena, slots = self.load(distinct[span])

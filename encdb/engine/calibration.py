@@ -9,14 +9,14 @@ from encdb.engine.snapshot import CALIBRATED_K
 from encdb.index.rerank import exact_distances
 
 EXACT_ROWS = 2048  # a database of up to this many rows is searched exactly
-QUERIES = 200
+QUERIES = 400
 # The promise is 0.95 of the nearest 10. These queries find themselves, and real ones lie farther from the rows, so
-# the test is harder: this share of the nearest so many.
-RECALLS = {11: 0.975, CALIBRATED_K: 0.955}
+# the test is harder: at each k, this share of the row itself and its k nearest.
+RECALLS = {10: 0.975, CALIBRATED_K: 0.955}
 # With fewer probes, a row near its leaf's border may not find itself. A tapered search may use a quarter of them.
 _FEWEST, _FEWEST_TAPERED = 16, 64
-_STEP = 1.2
-_MARGIN = 6  # true neighbours come from a search this many times wider than the one that is judged
+_STEP = 1.1
+_MARGIN = 4  # true neighbours come from a search this many times wider than the one that is judged
 
 
 class Calibration:
@@ -37,8 +37,8 @@ class Calibration:
     def _widen(self, probes: int) -> None:
         if self._width >= min(self._leaves, _MARGIN * probes):
             return
-        self._width = max(256, 2 * _MARGIN * probes)
-        lists = self._plain.short_lists(self._queries, 3 * CALIBRATED_K, self._width)
+        self._width = max(256, 3 * _MARGIN * probes // 2)
+        lists = self._plain.short_lists(self._queries, 2 * CALIBRATED_K, self._width)
         self._truth = {k: {} for k in RECALLS}
         step = max(1, (1 << 24) // (len(lists[0]) * self._queries.shape[1]))
         for first in range(0, len(lists), step):
@@ -47,7 +47,7 @@ class Calibration:
             found = exact_distances(self._metric, self._queries[first:], self._vectors(np.concatenate(chunk)), sizes)
             for query, (rows, distances) in enumerate(zip(chunk, np.split(found, sizes.cumsum()), strict=False), first):
                 for k, truth in self._truth.items():
-                    nearest = rows[distances <= np.sort(distances)[min(k, len(rows)) - 1]]
+                    nearest = rows[distances <= np.sort(distances)[min(k, len(rows) - 1)]]
                     if 4 * len(nearest) <= 3 * len(rows):  # among more ties than that, any short list is right
                         truth[query] = set(nearest.tolist())
 
@@ -55,8 +55,8 @@ class Calibration:
         self._widen(probes)
         for k, truth in self._truth.items():
             lists = searcher.short_lists(queries, k, probes)
-            found = sum(min(k, len(nearest.intersection(lists[query].tolist()))) for query, nearest in truth.items())
-            if found < RECALLS[k] * k * len(truth):
+            found = (len(nearest.intersection(lists[query].tolist())) for query, nearest in truth.items())
+            if sum(min(k + 1, each) for each in found) < RECALLS[k] * (k + 1) * len(truth):
                 return False
         return True
 

@@ -14,13 +14,13 @@ from encdb.engine.cache import LeafCache
 from encdb.engine.calibration import EXACT_ROWS, QUERIES, Calibration
 from encdb.engine.heap import Heap
 from encdb.engine.images import image_names
-from encdb.engine.indexer import Indexer
+from encdb.engine.indexer import Indexer, Upkeep
 from encdb.engine.keyed import ID_KEY, KeyedSnapshot
 from encdb.engine.packing import pack_arrays, unpack_arrays
 from encdb.engine.protector import Protector, generate_secrets
 from encdb.engine.records import Extras, Records
 from encdb.engine.root import State, seal_root
-from encdb.engine.searcher import Ranking, Searcher
+from encdb.engine.searcher import DEFAULT_TAPER, Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
 from encdb.index.search import PROTECTED
@@ -60,13 +60,14 @@ def first_states(settings: Settings, version: int, lineage: bytes) -> tuple[Stat
         "probes": None,
         "host": host if settings.hosted else None,
     }
-    counters = dict.fromkeys(("images", "deleted", "cursor", "turnover", "unreviewed"), 0)
+    counters = dict.fromkeys(("images", "deleted", "cursor", "unreviewed"), 0)
     return shared, {
         "lineage": lineage,
         "settings": dataclasses.asdict(settings),
         "ids": None,
         "probes": None,
         "blobs": {},
+        "upkeep": vars(Upkeep()),
         **counters,
     }
 
@@ -95,9 +96,8 @@ class Draft:
             lineage = base.private["lineage"] if base else os.urandom(16)
             self.shared, self.private = first_states(settings, base.version if base else 0, lineage)
             writer.drop(base.names() if base else ())
-        self._heap = Heap(
-            writer, self.settings, self.tables, self._stored, self.shared["groups"], self.private["cursor"]
-        )
+        groups, cursor = self.shared["groups"], self.private["cursor"]
+        self._heap = Heap(writer, self.settings, self.tables, self._stored, self._sealed, groups, cursor)
 
     def set_blob(self, name: str, data: bytes) -> None:
         self.writer.drop(split_names(self.private["blobs"].get(name, b"")))
@@ -132,12 +132,16 @@ class Draft:
         else:
             assert self._base is not None
             self._space, tree = self._base.space, self._base.tree
-        return Indexer(self.settings, self._space, tree, self.tables, self._vectors, self.private["turnover"])
+        return Indexer(self.settings, self._space, tree, self.tables, self._vectors, Upkeep(**self.private["upkeep"]))
 
     def _stored(self, rows: np.ndarray) -> Records:
         assert self._base is not None
         last = self._base.last_group
-        return last[1] if last and np.array_equal(last[0], rows) else self._base.records(rows)
+        return last[1] if last and last[0].tobytes() == rows.tobytes() else self._base.records(rows)
+
+    def _sealed(self, entries: np.ndarray, batch: Records) -> None:
+        if self._base and not self._fresh and self._base.count >= len(batch.ids):  # a bulk load would double its memory
+            self._base.rows.offer(entries, batch)
 
     def _records(self, rows: np.ndarray) -> Records:
         """Live rows' records, whether this write added them or an earlier one."""
@@ -163,12 +167,12 @@ class Draft:
         """Add records with new ids. With `read`, which can fetch them again, the batch is not kept in memory."""
         count, keys = len(batch.ids), fingerprints[:, 0] & ID_KEY
         rows = self._heap.allocate(count, self.shared["count"])
-        values = np.hstack([rows.astype("<u4")[:, None].view(np.uint8), fingerprints[:, 1:].view(np.uint8)])
+        values = np.concatenate([rows.astype("<u4")[:, None], fingerprints[:, 1:].view("<u4")], axis=1)
         self.tables["ids"] = self.tables["ids"].put(keys, values)
         self._heap.store(rows, batch, self.protector)
         self._added.append((rows, batch.take))
         codes = self.protector.codes(batch, fingerprints) if self.protector else np.empty((count, 0), np.uint8)
-        self.indexer.add(rows, batch.vectors, codes, homes)
+        self.indexer.add(rows, batch.vectors, codes, self.shared["count"] + count, homes)
         self._added[-1] = rows, read or batch.take
         self.private["ids"] = "str" if batch.ids.dtype == object else "int"
         self.private["unreviewed"] += count
@@ -193,6 +197,7 @@ class Draft:
 
     def replace(self, rows: np.ndarray, batch: Records) -> None:
         """Store ascending rows again, with the ids and vectors that they have."""
+        self._heap.delete(rows)
         self._heap.store(rows, batch, self.protector)
 
     def _calibrate(self) -> None:
@@ -206,7 +211,7 @@ class Draft:
         def searcher(kind: str, ranking: Ranking, of: Tree) -> Searcher:
             budget, bits = self._cache_bytes // LEAF_SHARE, settings.width if kind == "leaves" else None
             leaves = LeafCache(self.tables[kind], len(of.level), count, budget, bits=bits)
-            return Searcher(ranking, lock, None, beam=of.beam, leaves=leaves)
+            return Searcher(ranking, lock, None, beam=of.beam, leaves=leaves, taper=DEFAULT_TAPER)
 
         run = self.tables["groups"].read()
         sample = self._records(records.rows_of(run.keys, run.values, settings.group_rows)[sample_of(count, QUERIES)])
@@ -224,7 +229,7 @@ class Draft:
         shared, private, indexed = self.shared, self.private, "indexer" in vars(self)
         if indexed:
             self.indexer.save(self.protector)
-            private["turnover"] = self.indexer.turnover
+            private["upkeep"] = vars(self.indexer.upkeep)
             if review_due(private["unreviewed"], shared["count"]):
                 self._calibrate()
         shared["version"] += 1
@@ -245,4 +250,4 @@ class Draft:
 
 def review_due(unreviewed: int, count: int) -> bool:
     """Whether enough rows have come and gone to check the space and the default probes again."""
-    return 4 * unreviewed >= count
+    return 3 * unreviewed >= count

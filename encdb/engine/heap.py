@@ -19,15 +19,18 @@ LEAST_FILL = 0.7  # below this, new rows take the numbers of deleted ones
 _FLOATS_AT_ONCE = 1 << 17
 
 
-def _bits(groups: np.ndarray, rows: np.ndarray, group_rows: int) -> np.ndarray:
-    """A mask of eight bytes for each of the ascending `groups`, with the given rows set."""
-    mask = np.zeros((len(groups), 64), bool)
-    mask[groups.searchsorted(rows // group_rows), rows % group_rows] = True
-    return np.packbits(mask, axis=1, bitorder="little")
+def _by_group(rows: np.ndarray, group_rows: int) -> tuple[np.ndarray, list[int], np.ndarray]:
+    """The groups of ascending rows, the bounds of each among the rows, and each one's rows as a mask."""
+    owners, offsets = np.divmod(rows, group_rows)
+    starts = [0] if owners[0] == owners[-1] else np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
+    return owners[starts], [*starts, len(rows)], np.bitwise_or.reduceat(1 << offsets, starts).astype("<i8")
 
 
 class Heap:
-    """Changes the `groups` table in place. `stored` reads records of the version that the write builds on."""
+    """Changes the `groups` table in place.
+
+    `stored` reads records of the version that the write builds on; `sealed` hears of new entries and their records.
+    """
 
     def __init__(
         self,
@@ -35,20 +38,20 @@ class Heap:
         settings: Settings,
         tables: dict[str, Table],
         stored: Callable[[np.ndarray], Records],
+        sealed: Callable[[np.ndarray, Records], None],
         groups: int,
         cursor: int,
     ) -> None:
         self._writer, self._settings, self._tables, self._stored = writer, settings, tables, stored
-        self._size = settings.group_rows
+        self._size, self._sealed = settings.group_rows, sealed
         self.groups = groups  # numbers handed out so far
         self.cursor = cursor  # the group at which the search for free rows goes on
         self.last: tuple[np.ndarray, Records] | None = None  # the last group sealed, which the next write may fill
 
     def _free_rows(self, groups: np.ndarray, least: int) -> np.ndarray:
         """The free rows of those groups that have at least `least`."""
-        entries, found = self._tables["groups"].get(groups)
-        free = ~(records.masks(entries, LIVE)[:, : self._size] & found[:, None])
-        position, offset = (free & (free.sum(axis=1) >= least)[:, None]).nonzero()
+        free = ~records.masks(self._tables["groups"].get(groups)[0], LIVE)[:, : self._size]
+        position, offset = (free & (free.sum(axis=1) >= least)[:, None] if least > 1 else free).nonzero()
         return np.asarray(groups[position] * self._size + offset)
 
     def allocate(self, count: int, live: int) -> np.ndarray:
@@ -63,35 +66,36 @@ class Heap:
                 if sum(map(len, parts)) >= count:
                     break
                 self.cursor = int(groups[-1] + 1) % last
-            reused = np.concatenate([np.unique(np.concatenate([reused, *parts])), self._free_rows(np.array([last]), 1)])
-        fresh = max(0, count - len(reused))
-        first = self.groups * self._size
+            reused = self._free_rows(np.array([last]), 1)
+            if parts:
+                reused = np.unique(np.concatenate([*parts, reused]))
+        if len(reused) >= count:
+            return reused[:count]
+        fresh, first = count - len(reused), self.groups * self._size
         if first + fresh > MAX_ROWS:
             raise ValueError(f"a database holds at most {MAX_ROWS:,} rows")
         self.groups += -(-fresh // self._size)
-        return np.concatenate([reused[:count], np.arange(first, first + fresh)])
+        return np.concatenate([reused, np.arange(first, first + fresh)])
 
     def store(self, rows: np.ndarray, new: Records, protector: Protector | None) -> None:
-        """Write records at ascending rows, with the live rows that share their groups."""
+        """Write records at ascending rows that are not live, with the live rows that share their groups."""
         groups = distinct(rows // self._size)
         entries, found = self._tables["groups"].get(groups)
         self._writer.drop(records.names_of(entries[found]))
-        entries[:, :8] &= ~_bits(groups, rows, self._size)
-        others = records.rows_of(groups[found], entries[found], self._size)
+        others = records.rows_of(groups, entries, self._size)
         shared = 0
         if len(others):
             shared = int(rows.searchsorted((others[-1] // self._size + 1) * self._size))
             together = np.concatenate([others, rows[:shared]])
-            order = together.argsort()
             merged = Records.join([self._stored(others), new.take(slice(shared))])
-            self._seal(together[order], merged.take(order), protector)
+            if rows[0] < others[-1]:
+                together, merged = np.sort(together), merged.take(together.argsort())
+            self._seal(together, merged, protector)
         if shared < len(rows):
             self._seal(rows[shared:], new.take(slice(shared, None)), protector)
 
     def _seal(self, rows: np.ndarray, batch: Records, protector: Protector | None) -> None:
-        owners = rows // self._size
-        bounds = [0, *((owners[1:] != owners[:-1]).nonzero()[0] + 1).tolist(), len(rows)]
-        groups, put, names = owners[bounds[:-1]], self._writer.put, []
+        (groups, bounds, masks), put, names = _by_group(rows, self._size), self._writer.put, []
         for span in spans(len(groups), max(1, _FLOATS_AT_ONCE // (self._size * self._settings.width))):
             first = bounds[span.start]
             part = batch.take(slice(first, bounds[span.stop]))
@@ -105,16 +109,18 @@ class Heap:
                 names.append(put("envelopes", pack(envelopes[piece])))
                 if ciphertexts is not None:
                     names.append(put("ciphertexts", ciphertexts[piece].tobytes()))
-        mask = _bits(groups, rows, self._size)
-        entries = np.hstack([mask, mask, np.frombuffer(b"".join(names), np.uint8).reshape(len(groups), -1)])
+        named = np.frombuffer(b"".join(names), "<i8").reshape(len(groups), -1)
+        entries = np.concatenate([masks[:, None], masks[:, None], named], axis=1).view(np.uint8)
         self._tables["groups"] = self._tables["groups"].put(groups, entries)
-        self.last = rows[bounds[-2] :].copy(), batch.take(np.arange(bounds[-2], len(rows)))
+        self.last = rows[bounds[-2] :].copy(), Records(*(part[bounds[-2] :].copy() for part in batch))
+        if len(groups) > 1:
+            self._sealed(entries, batch)
 
     def delete(self, rows: np.ndarray) -> None:
         """Mark rows deleted. Their bytes stay in their group's block until it is rewritten or has no row left."""
-        groups = distinct(rows // self._size)
+        groups, _, masks = _by_group(np.sort(rows), self._size)
         entries, _ = self._tables["groups"].get(groups)
-        entries[:, :8] &= ~_bits(groups, rows, self._size)
+        entries[:, :8] &= ~masks[:, None].view(np.uint8)
         alive = entries[:, :8].any(axis=1)
         self._writer.drop(records.names_of(entries[~alive]))
         self._tables["groups"] = self._tables["groups"].remove(groups[~alive]).put(groups[alive], entries[alive])

@@ -1,20 +1,35 @@
-"""Keeping the tree in step with the rows, as a part of each write: route, split, merge."""
+"""Keeping the tree in step with the rows, as a part of each write: route, split, merge, and move strays."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from encdb.engine.protector import Protector
-from encdb.engine.run import counted
+from encdb.engine.run import counted, distinct
 from encdb.engine.settings import Settings
 from encdb.engine.table import Table
 from encdb.index import split
+from encdb.index.jit import spans
 from encdb.index.layout import addresses
 from encdb.index.space import Space
 from encdb.index.tree import Tree
 
-NEIGHBOURS, NEIGHBOUR_ROWS = 6, 720  # around a split leaf, this many leaves or rows may move to the new leaves
-_NEIGHBOUR_FLOATS = 1 << 26  # fewer neighbours are read where their vectors would pass this
+# Full leaves wait to be split together, until this share of the rows, or this many, have come since the last time.
+_WAITING_SHARE, _MOST_WAITING = 1 / 64, 8192
+_SWEEP = 4  # old rows routed again for each row that comes
+_SWEEP_FLOATS = 1 << 21
+
+
+@dataclass
+class Upkeep:
+    """What one write leaves for the next to do. A *stretch* is a page of the `homes` table."""
+
+    turnover: int = 0  # leaves made or removed since the upper levels were last built
+    waiting: int = 0  # rows added since full leaves were last looked for
+    owed: int = 0  # rows added since rows were last routed again
+    recent: list[int] = field(default_factory=list)  # the stretches that the waiting rows lie in
+    swept: int = 0  # the stretch at which routing old rows again goes on
 
 
 def leaf_keys(leaves: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -31,19 +46,22 @@ class Indexer:
         tree: Tree,
         tables: dict[str, Table],
         vectors: Callable[[np.ndarray], np.ndarray],
-        turnover: int,
+        upkeep: Upkeep,
     ) -> None:
         self._space, self._tables, self._vectors, self._settings = space, tables, vectors, settings
         self._most, self._least = round(1.7 * settings.leaf_size), settings.leaf_size // 3
         self._saved = self.tree = tree
-        self.turnover = turnover  # leaves made or removed since the upper levels were last built
+        self.upkeep = upkeep
 
     def adopt(self, tree: Tree) -> None:
         """Start from another index's tree, whose rows will be added with their leaves."""
         self.tree = tree
 
-    def add(self, rows: np.ndarray, vectors: np.ndarray, codes: np.ndarray, homes: np.ndarray | None = None) -> None:
-        sources = addresses(vectors)
+    def add(
+        self, rows: np.ndarray, vectors: np.ndarray, codes: np.ndarray, count: int, homes: np.ndarray | None = None
+    ) -> None:
+        """Index ascending rows, which bring the database to `count`."""
+        sources, upkeep = addresses(vectors), self.upkeep
         if homes is not None:
             self._attach(rows, sources, codes, homes)
             return
@@ -52,14 +70,13 @@ class Indexer:
             homes = np.repeat(self.tree.add(np.zeros((1, self._space.width), np.float32)), len(rows))
         else:
             homes = split.route(self._space, self.tree, sources)
-        leaves, added = counted(homes)
-        full = leaves[self._sizes(leaves) + added > self._most]
-        if not len(full):
+            upkeep.recent = sorted({*upkeep.recent, *distinct(rows >> self._tables["homes"].base.shift).tolist()})
+            upkeep.owed += len(rows)
+        upkeep.waiting += len(rows)
+        if upkeep.waiting < min(_WAITING_SHARE * count, _MOST_WAITING):
             self._attach(rows, sources, codes, homes)
-            return
-        overflowed = self._split(full, rows, sources, codes, homes)
-        if len(overflowed):
-            self._split(overflowed, rows[:0], sources[:0], codes[:0], homes[:0])
+        else:
+            self._settle(rows, sources, codes, homes, count)
 
     def remove(self, rows: np.ndarray) -> None:
         homes = self._tables["homes"].get(rows)[0].view("<i4")[:, 0]
@@ -73,7 +90,50 @@ class Indexer:
             self._detach(rows, homes)
             self._prune(thin)
             if len(rows):
-                self.add(rows, self._vectors(rows), codes)
+                vectors = self._vectors(rows)
+                sources = addresses(vectors)
+                self._place(rows, sources, codes, split.route(self._space, self.tree, sources))
+
+    def _place(self, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray) -> bool:
+        """Add rows to their leaves, and split every leaf that is then full. Returns whether any was."""
+        stored = self._tables["sizes"].read()
+        sizes = np.bincount(homes, minlength=stored.keys.max(initial=0) + 1)
+        sizes[stored.keys] += stored.values.view("<i4")[:, 0]
+        full = np.flatnonzero(sizes > self._most).astype(np.int32)
+        if not len(full):
+            self._attach(rows, sources, codes, homes)
+        elif len(overflowed := self._split(full, rows, sources, codes, homes)):
+            self._split(overflowed, rows[:0], sources[:0], codes[:0], homes[:0])
+        return len(full) > 0
+
+    def _settle(self, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray, count: int) -> None:
+        """New leaves may be nearer to rows anywhere: above all to the latest, which had to do without them."""
+        upkeep = self.upkeep
+        if self._place(rows, sources, codes, homes) and upkeep.owed:
+            stretches = self._tables["homes"].pages()
+            wanted = min(len(stretches), -(-_SWEEP * upkeep.owed * len(stretches) // count))
+            old = np.roll(stretches, -stretches.searchsorted(upkeep.swept))[:wanted]
+            self._reroute(np.union1d(np.array(upkeep.recent, np.int64), old))
+            upkeep.owed, upkeep.swept = 0, int(old[-1]) + 1
+        upkeep.waiting, upkeep.recent = 0, []
+
+    def _reroute(self, stretches: np.ndarray) -> None:
+        """Move the rows of some stretches that have a clearly nearer leaf."""
+        run = self._tables["homes"].read(stretches)
+        rows, homes, strays = run.keys, run.values.view("<i4")[:, 0], []
+        for span in spans(len(rows), _SWEEP_FLOATS // self._settings.dim):
+            vectors = self._vectors(rows[span])
+            nearer = split.reroute(self._space, self.tree, addresses(vectors), homes[span])
+            moving = nearer != homes[span]
+            strays.append((rows[span][moving], vectors[moving], homes[span][moving], nearer[moving]))
+        rows, vectors, homes, nearer = map(np.concatenate, zip(*strays, strict=True))
+        if len(rows):
+            codes = np.empty((len(rows), 0), np.uint8)
+            if self._settings.hosted:
+                codes = self._tables["host_leaves"].get(leaf_keys(homes, rows))[0]
+            left, _ = self._detach(rows, homes)
+            self._attach(rows, addresses(vectors), codes, nearer)
+            self._prune_empty(left)
 
     def save(self, protector: Protector | None) -> None:
         changed = self.tree.differences(self._saved) if self.tree is not self._saved else ()
@@ -119,10 +179,10 @@ class Indexer:
 
     def _regrouping(self, changes: int) -> bool:
         """Whether so many leaves have changed that the levels above are built anew, not mended."""
-        self.turnover += changes
-        if 4 * self.turnover <= self.tree.beam.leaves:
+        self.upkeep.turnover += changes
+        if 4 * self.upkeep.turnover <= self.tree.beam.leaves:
             return False
-        self.turnover = 0
+        self.upkeep.turnover = 0
         return True
 
     def _prune(self, leaves: np.ndarray) -> None:
@@ -136,34 +196,31 @@ class Indexer:
             tree.balance(touched)
         self.tree = tree
 
+    def _prune_empty(self, leaves: np.ndarray) -> None:
+        if len(emptied := leaves[self._sizes(leaves) == 0]):
+            self._prune(emptied)
+
     def _split(
         self, full: np.ndarray, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray
     ) -> np.ndarray:
-        """Add rows that overfill some leaves, and split those. Returns those too full to wait for their next row."""
+        """Add rows, and split the `full` leaves. Returns the leaves that this leaves too full to wait."""
         size = self._settings.leaf_size
-        reach = max(NEIGHBOURS, min(NEIGHBOUR_ROWS // size, split.CANDIDATES))
-        reach = min(reach, _NEIGHBOUR_FLOATS // (len(full) * size * self._settings.dim))
-        region = np.union1d(full, self.tree.beam.nearest(self.tree.centroids[full], 1 + reach, split.ROUTING_BEAM))
-        old_rows, old_homes, old_codes = self._members(region)
-        old_vectors = self._vectors(old_rows)
-        old_sources, near = addresses(old_vectors), np.isin(homes, region)
-        regroup = self._regrouping(int(np.isin(homes, full).sum()) // size + len(full))
+        old_rows, old_homes, old_codes = self._members(full)
+        old_vectors, inside = self._vectors(old_rows), np.isin(homes, full)
+        old_sources = addresses(old_vectors)
+        regroup = self._regrouping(int(inside.sum()) // size + len(full))
         self.tree, placed, fresh = split.split(
             self._space,
             self.tree,
-            full,
-            np.concatenate([old_sources, sources[near]]),
-            np.concatenate([old_homes, homes[near]]),
+            np.concatenate([old_sources, sources[inside]]),
+            np.concatenate([old_homes, homes[inside]]),
             size,
             regroup=regroup,
         )
         homes = homes.copy()
-        placed, homes[near] = np.split(placed, [len(old_rows)])
-        moved = (placed != old_homes) | np.isin(old_homes, full)
-        self._detach(old_rows[moved], old_homes[moved])
+        placed, homes[inside] = np.split(placed, [len(old_rows)])
+        self._detach(old_rows, old_homes)
         parts = zip((old_rows, old_sources, old_codes, placed), (rows, sources, codes, homes), strict=True)
-        leaves, sizes = self._attach(*(np.concatenate([old[moved], new]) for old, new in parts))
-        changed = np.union1d(np.setdiff1d(region, full), fresh)
-        if len(emptied := changed[self._sizes(changed) == 0]):
-            self._prune(emptied)
+        leaves, sizes = self._attach(*map(np.concatenate, parts))
+        self._prune_empty(fresh)
         return np.asarray(leaves[sizes > 1.5 * self._most])

@@ -42,6 +42,8 @@ def parse_space(metric: str, data: bytes) -> Space:
 def find_rows(table: Table, fingerprints: np.ndarray) -> np.ndarray:
     """Each id's row; -1 if it has none, and -2 if another id has its place in the table."""
     values, found = table.get(fingerprints[:, 0] & ID_KEY)
+    if not np.count_nonzero(found):
+        return np.full(len(found), -1)
     same = values[:, 4:].view("<i8")[:, 0] == fingerprints[:, 1]
     return np.where(found & same, values[:, :4].view("<u4")[:, 0], -1 - found.astype(np.int64))
 
@@ -162,7 +164,11 @@ class KeyedSnapshot(Snapshot):
         ids = np.empty(len(rows), object if self.id_type is str else np.int64)
         found = Records(ids, np.empty((len(rows), dim), np.float32), np.empty(len(rows), object))
         for part, arena, slots in self.rows.visit(rows) if len(rows) else ():
-            found.ids[part], found.vectors[part] = arena.ids[slots], arena.vectors[slots, :dim]
+            found.ids[part] = arena.ids[slots]
+            if len(slots) == len(rows) and dim == arena.vectors.shape[1]:  # with no copy in between
+                arena.vectors.take(slots, axis=0, out=found.vectors, mode="clip")
+            else:
+                found.vectors[part] = arena.vectors[slots, :dim]
             if arena.extras is not None:
                 found.extras[part] = arena.extras[slots]
         return found

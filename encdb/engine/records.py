@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from encdb.crypto.keys import Keyring
-from encdb.crypto.primitives import derive, permute_blocks
 from encdb.engine.blocks import Blocks, split_names
 from encdb.engine.packing import pack, unpack
 from encdb.errors import IntegrityError
@@ -61,7 +60,7 @@ def fingerprints(ring: Keyring, ids: np.ndarray) -> np.ndarray:
     else:
         plain = np.zeros((len(ids), 2), "<i8")
         plain[:, 0] = ids
-    return permute_blocks(derive(ring.records, b"ids"), plain)
+    return ring.fingerprint(plain)
 
 
 def masks(entries: np.ndarray, which: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Runs: sorted entries of a table, each a key with a fixed-size value or a mark that it was removed."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,12 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def distinct(values: np.ndarray) -> np.ndarray:
-    return counted(values)[0]
+    return values if len(values) == 1 else counted(values)[0]
 
 
 def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values, ascending, and how often each occurs: `np.unique`, but quick for the one row of a write."""
-    return (values, np.ones(1, np.int64)) if len(values) == 1 else np.unique(values, return_counts=True)
+    return (values, np.array([1])) if len(values) == 1 else np.unique(values, return_counts=True)
 
 
 class Run(NamedTuple):
@@ -28,6 +28,12 @@ class Run(NamedTuple):
     @classmethod
     def empty(cls, width: int) -> "Run":
         return cls(np.empty(0, np.int64), np.empty((0, width), np.uint8), np.empty(0, bool))
+
+    @classmethod
+    def of(cls, entries: Mapping[int, bytes | None], width: int) -> "Run":
+        keys, blank = sorted(entries), bytes(width)
+        values = np.frombuffer(b"".join([entries[key] or blank for key in keys]), np.uint8).reshape(-1, width)
+        return cls(np.array(keys, np.int64), values, np.array([entries[key] is not None for key in keys], bool))
 
     @classmethod
     def parse(cls, data: bytes | memoryview, width: int) -> "Run":

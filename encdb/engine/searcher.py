@@ -17,6 +17,9 @@ _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
+# Levels in which a search tapers. A default one keeps its whole beam above the leaves, since a few rows lie far from
+# their leaf's parent and every row is to find itself.
+DEFAULT_TAPER, FULL_TAPER = 1, 64
 
 
 class Found(NamedTuple):
@@ -79,11 +82,12 @@ class Searcher:
         beam: Beam | None = None,
         leaves: LeafCache | None = None,
         listed: np.ndarray | None = None,
+        taper: int = 0,
         widen: bool = False,
     ) -> None:
         self._ranking, self._lock, self._rows, self._leaves, self._beam = ranking, lock, rows, leaves, beam
         self._listed = np.empty(0, np.uint32) if listed is None else listed.astype(np.uint32)
-        self._widen = widen
+        self._taper, self._widen = taper, widen
         self._bits = 8 * leaves.code_bytes if leaves else 0
         self._bound: tuple[Layout, RowArena | None] | None = None
         if rows:
@@ -112,6 +116,7 @@ class Searcher:
                 dim=ranking.dim,
                 space=ranking.space.layout if ranking.space else 0,
                 strict=ranking.strict,
+                taper=self._taper,
                 widen=self._widen,
                 bits=self._bits,
                 tree=self._beam.layout if self._beam else _NO_TREE,
@@ -181,7 +186,8 @@ class Searcher:
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""
         slots = np.zeros((len(queries), self.depth(k, probes)), np.int64)
-        found = self._run(queries, k, probes, slots, np.empty((len(queries), 0)))
+        nothing, parts = np.empty((len(queries), 0)), spans(len(queries), -(-len(queries) // cores()))
+        found = Found.join(parallel(lambda s: self._run(queries[s], k, probes, slots[s], nothing[s]), parts))
         return [rows[:count] for rows, count in zip(found.ids, found.counts, strict=True)]
 
 

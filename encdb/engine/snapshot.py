@@ -9,7 +9,7 @@ from encdb.engine.blocks import Blocks
 from encdb.engine.cache import Decoded, LeafCache, RowCache
 from encdb.engine.packing import unpack
 from encdb.engine.root import State
-from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
+from encdb.engine.searcher import DEFAULT_TAPER, FULL_TAPER, Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
 from encdb.index.search import HAMMING, PROTECTED
 from encdb.index.tree import Tree
@@ -30,10 +30,14 @@ class Index:
     def __init__(self, snapshot: "Snapshot", ranking: Ranking, tree: Tree, leaves: LeafCache, rows: RowCache) -> None:
         self.ranking, self.tree, self.leaves, self.rows = ranking, tree, leaves, rows
         self._lock, self._groups = snapshot.blocks.lock, snapshot.tables["groups"]
+        self._searchers: dict[int, Searcher] = {}
 
-    @cached_property
-    def searcher(self) -> Searcher:
-        return Searcher(self.ranking, self._lock, self.rows, beam=self.tree.beam, leaves=self.leaves)
+    def _searcher(self, taper: int) -> Searcher:
+        if taper not in self._searchers:
+            beam = self.tree.beam
+            searcher = Searcher(self.ranking, self._lock, self.rows, beam=beam, leaves=self.leaves, taper=taper)
+            self._searchers[taper] = searcher
+        return self._searchers[taper]
 
     @cached_property
     def scanner(self) -> Scanner:
@@ -42,8 +46,10 @@ class Index:
 
     def plan(self, k: int, probes: int | None, default: int | None, exact: bool) -> Plan:
         """A `default` of None stands for exact search."""
-        if not exact and (probes := probes or (default and probes_for(default, k))):
-            return Plan(self.searcher, k, probes)
+        if probes and not exact:
+            return Plan(self._searcher(FULL_TAPER), k, probes)
+        if default and not exact:
+            return Plan(self._searcher(DEFAULT_TAPER), k, probes_for(default, k))
         return Plan(self.scanner, k, 1)
 
 

@@ -5,7 +5,9 @@ as they accumulate. When the log reaches half of the table, it is folded into *p
 names. So each entry is rewritten a bounded number of times, and a cold read fetches only its pages.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -62,12 +64,12 @@ class Table:
     width: int
     base: _Pages
     log: tuple[Segment, ...]
-    tail: Run
-    unsaved: tuple[Run, ...] = ()
+    tail: dict[int, bytes | None]  # None for a key that was removed
+    unsaved: tuple[Run, ...] = ()  # changes since the tail filled
 
     @classmethod
     def create(cls, blocks: Blocks, kind: str, width: int, shift: int) -> "Table":
-        return cls.restore(blocks, kind, [width, shift, 0, [b"", 0], [], b""], None)
+        return cls.restore(blocks, kind, [width, shift, 0, [b"", 0], [], [[], []]], None)
 
     @classmethod
     def restore(cls, blocks: Blocks, kind: str, state: list[Any], previous: "Table | None") -> "Table":
@@ -78,21 +80,25 @@ class Table:
         else:
             base = _Pages(shift, entries, Segment(blocks, kind, NAME_BYTES, *directory))
         segments = tuple(known.get(names) or Segment(blocks, kind, width, names, size) for names, size in log)
-        return cls(blocks, kind, width, base, segments, Run.parse(tail, width))
+        return cls(blocks, kind, width, base, segments, dict(zip(*tail, strict=True)))
 
     @cached_property
     def state(self) -> list[Any]:
         base, log = self.base, [[segment.names, segment.size] for segment in self.log]
         directory = [base.directory.names, base.directory.size]
-        return [self.width, base.shift, base.entries, directory, log, self.tail.to_bytes()]
+        return [self.width, base.shift, base.entries, directory, log, [list(self.tail), list(self.tail.values())]]
 
     def names(self) -> list[bytes]:
         """Every block that this table is stored in."""
         directory = self.base.directory
         return split_names(b"".join([directory.run.values.tobytes(), *(s.names for s in (directory, *self.log))]))
 
+    @cached_property
+    def _tail_run(self) -> Run:
+        return Run.of(self.tail, self.width)
+
     def _recent(self) -> list[Run]:
-        return [*(segment.run for segment in self.log), self.tail, *self.unsaved]
+        return [*(segment.run for segment in self.log), self._tail_run, *self.unsaved]
 
     def _folded(self, pages: np.ndarray | None) -> Run:
         base = self.base
@@ -111,6 +117,12 @@ class Table:
         if pages and self.base.entries * (9 + self.width) <= RESIDENT_BYTES:
             self.base.whole = self._folded(None)
 
+    def pages(self) -> np.ndarray:
+        """The numbers of the pages that may have entries, ascending."""
+        shifted = (run.keys >> self.base.shift for run in self._recent())
+        recent = [pages[np.diff(pages, prepend=-1) > 0] for pages in shifted]
+        return np.unique(np.concatenate([self.base.directory.run.keys, *recent]))
+
     def read(self, pages: np.ndarray | None = None) -> Run:
         """The live entries of some distinct, ascending pages, or of all."""
         recent = [run if pages is None else run.within(pages, self.base.shift) for run in self._recent() if run.size]
@@ -121,24 +133,31 @@ class Table:
         base = self.base
         if base.whole is None and 4 * base.reads > base.directory.size:
             self.preload(pages=True)
+        if len(keys) == 1:  # as below, with a tenth of the calls
+            value = self._value(keys.item())
+            return np.ndarray((1, self.width), np.uint8, bytearray(value or self.width)), np.array([value is not None])
         values, found = np.zeros((len(keys), self.width), np.uint8), np.zeros(len(keys), bool)
-        runs = (base.whole or self._folded(distinct(keys >> base.shift)), *self._recent())
-        if len(keys) == 1:  # as below, with a fifth of the calls
-            key = keys[0]
-            for run in reversed(runs):
-                if (position := run.keys.searchsorted(key)) < len(run.keys) and run.keys[position] == key:
-                    values[0], found[0] = run.values[position], run.alive[position]
-                    break
-            return values, found
-        for run in runs:
+        for run in (base.whole or self._folded(distinct(keys >> base.shift)), *self._recent()):
             which, positions = run.find(keys)
             if len(which):
                 values[which], found[which] = run.values.take(positions, axis=0), run.alive[positions]
         return values, found
 
+    def _value(self, key: int) -> bytes | None:
+        def runs() -> Iterator[Run]:
+            yield from (segment.run for segment in reversed(self.log))
+            yield self.base.whole or self._folded(np.array([key >> self.base.shift]))
+
+        if key in self.tail and not self.unsaved:
+            return self.tail[key]
+        for run in chain(reversed(self._recent()) if self.unsaved else (), runs()):
+            if (position := run.keys.searchsorted(key)) < len(run.keys) and run.keys[position] == key:
+                return run.values[position].tobytes() if run.alive[position] else None
+        return None
+
     def changes(self, old: "Table") -> tuple[np.ndarray, np.ndarray]:
         """Keys and whole pages that cover all that differs from what was read of `old`. The shift must be fixed."""
-        runs = [self.tail, old.tail, *(segment.run for segment in self.log if segment not in old.log)]
+        runs = [self._tail_run, old._tail_run, *(segment.run for segment in self.log if segment not in old.log)]
         runs += [segment.loaded for segment in old.log if segment.loaded and segment not in self.log]
         pages = np.empty(0, np.int64)
         if self.base is not old.base and (before := old.base.directory.loaded):
@@ -148,33 +167,40 @@ class Table:
             pages = np.setdiff1d(np.union1d(before.keys, after.keys), same)
         return np.concatenate([run.keys for run in runs]), pages
 
-    def _with(self, keys: np.ndarray, values: np.ndarray, alive: bool) -> "Table":
-        run = Run(keys.astype(np.int64, copy=False), values, np.full(len(keys), alive))
-        unsaved = (*self.unsaved, run.take(keys.argsort()) if len(keys) > 1 else run)
-        return Table(self.blocks, self.kind, self.width, self.base, self.log, self.tail, unsaved) if len(keys) else self
+    def _with(self, keys: np.ndarray, values: np.ndarray | None) -> "Table":
+        count, width, tail, unsaved = len(keys), self.width, self.tail, self.unsaved
+        if not count:
+            return self
+        if not unsaved and (len(tail) + count) * (9 + width) <= TAIL_BYTES:
+            data, tail = b"" if values is None else values.tobytes(), tail.copy()
+            for place, key in enumerate(keys.tolist()):
+                tail[key] = data[place * width : (place + 1) * width] or None
+        else:
+            rows = np.zeros(count * width, np.uint8) if values is None else np.ascontiguousarray(values).view(np.uint8)
+            run = Run(keys.astype(np.int64, copy=False), rows.reshape(count, width), np.full(count, values is not None))
+            unsaved = (*unsaved, run.take(keys.argsort()))
+        return Table(self.blocks, self.kind, width, self.base, self.log, tail, unsaved)
 
     def put(self, keys: np.ndarray, values: np.ndarray) -> "Table":
         """Set distinct keys. `values` has one row of `width` bytes, of any type, for each."""
-        return self._with(keys, np.ascontiguousarray(values).view(np.uint8).reshape(len(keys), self.width), True)
+        return self._with(keys, values)
 
     def remove(self, keys: np.ndarray) -> "Table":
-        return self._with(keys, np.zeros((len(keys), self.width), np.uint8), False)
+        return self._with(keys, None)
 
     def save(self, writer: BlockWriter, *, fold: bool = False) -> "Table":
-        if not self.unsaved and not (fold and (self.log or self.tail.size)):
+        if not self.unsaved and not (fold and (self.log or self.tail)):
             return self
-        run, log, entry_bytes = Run.merge([self.tail, *self.unsaved]), list(self.log), 9 + self.width
+        run, log, entry_bytes = Run.merge([self._tail_run, *self.unsaved]), list(self.log), 9 + self.width
         logged = (run.size + sum(segment.size for segment in log)) * entry_bytes
         if fold or logged > min(MOST_LOG_BYTES, max(LEAST_LOG_BYTES, self.base.entries * entry_bytes // 2)):
             return self._fold(writer, Run.merge([*(segment.run for segment in log), run]))
-        if run.size * entry_bytes <= TAIL_BYTES:
-            return Table(self.blocks, self.kind, self.width, self.base, self.log, run)
         runs = [run]
         while log and log[-1].size <= 3 * sum(each.size for each in runs):
             writer.drop(split_names(log[-1].names))
             runs.insert(0, log.pop().run)
         segment = Segment.write(writer, self.kind, Run.merge(runs))
-        return replace(self, log=(*log, segment), tail=Run.empty(self.width), unsaved=())
+        return replace(self, log=(*log, segment), tail={}, unsaved=())
 
     def _fold(self, writer: BlockWriter, recent: Run) -> "Table":
         base, directory = self.base, self.base.directory.run
@@ -201,4 +227,4 @@ class Table:
         folded = _Pages(shift, entries, Segment.write(writer, self.kind, Run.merge(directories).living()))
         if base.whole and base.whole.size and entries * (9 + self.width) <= RESIDENT_BYTES:
             folded.whole = Run.merge([base.whole, recent]).living()
-        return Table(self.blocks, self.kind, self.width, folded, (), Run.empty(self.width))
+        return Table(self.blocks, self.kind, self.width, folded, (), {})

@@ -105,16 +105,17 @@ class Write:
             keys = fingerprints[:, 0] & ID_KEY
             ordered = np.sort(keys)
             clashes |= np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]])
-        if clashes.any():  # about one in 10^19 pairs of ids
+        if np.count_nonzero(clashes):  # about one in 10^19 pairs of ids
             raise ValueError(f"row {clashes.argmax()}: this id has the hash of another; rename it, or rotate the key")
-        if not overwrite and rows.max() >= 0:
+        if not overwrite and np.count_nonzero(rows + 1):
             row = int((rows >= 0).argmax())
             raise ValueError(f"row {row}: id {ids[row:].tolist()[0]!r} is already in the database; upsert replaces it")
         return fingerprints, rows
 
     def put(self, batch: Records, fingerprints: np.ndarray, rows: np.ndarray, new_images: int) -> KeyedSnapshot:
         """Store a batch in place of its ids' present rows, as `check_new` gave them."""
-        draft = self._without(rows[rows >= 0], fingerprints[rows >= 0], batch.vectors)
+        present = (rows >= 0).nonzero()[0]
+        draft = self._without(rows[present], fingerprints[present], batch.vectors)
         draft.add(batch, fingerprints)
         draft.private["images"] += new_images
         return draft.commit()

@@ -38,6 +38,8 @@ _TERMS = 3
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
 _UNRESOLVED = 1 / 12
 _GROUPS_AHEAD = 4
+_TAPER_BUDGET = 3.0  # for each node wanted; see `tapered_bound`
+_CLEARLY_NEARER = 0.9  # in squared distance
 
 
 class Beam:
@@ -73,9 +75,15 @@ class Beam:
 
     def nearest(self, points: np.ndarray, count: int, beam: int) -> np.ndarray:
         """About the `count` nearest leaves of each point, the very nearest first. A short row repeats that one."""
-        leaves = np.empty((len(points), count), np.int32)
+        leaves = np.full((len(points), count), -1, np.int32)
         parallel(lambda s: _nearest(self.layout.address, points[s], beam, leaves[s]), spans(len(points), 256))
         return leaves
+
+    def better(self, points: np.ndarray, homes: np.ndarray, beam: int) -> np.ndarray:
+        """For each point, a leaf that is clearly nearer than its home, or else that home."""
+        leaves = homes[:, None].copy()
+        _nearest(self.layout.address, points, beam, leaves)
+        return leaves[:, 0]
 
 
 @kernel
@@ -90,6 +98,12 @@ def squared_distance(left: Any, right: Any, width: int) -> float:
         gap = load(left, i, 16) - load(right, i, 16)
         sums += gap * gap
     return total(sums)
+
+
+@routine
+def _exact_score(tree: Any, point: Any, node: int) -> float:
+    centroid = at(pointer(tree.centroids, float32), node * tree.width)
+    return squared_distance(point, centroid, tree.width) + pointer(tree.margins, float32)[node]
 
 
 @routine
@@ -154,12 +168,12 @@ def remeasure(address: int, point: Any, nodes: Any, scores: Any, count: int) -> 
 
 @routine
 def descend(
-    address: int, point: Any, query: Any, form: Any, pull: float, beam: int, probes: int, taper: float, work: Any
+    address: int, point: Any, query: Any, form: Any, pull: float, beam: int, probes: int, taper: int, work: Any
 ) -> tuple[int, Any, Any]:
     """The best `probes` leaves, as their count, numbers and scores, which lie in `work` (see `work_size`).
 
     `query` and `form` are what `quantise` made of the point. A centroid c scores |point - c|^2 plus its margin when
-    `pull` is 1, and -2 point.c when it is 0. With a `taper`, an easy query gets fewer leaves: see `tapered_bound`.
+    `pull` is 1, and -2 point.c when it is 0. In the lowest `taper` levels, an easy query takes fewer nodes.
     """
     tree = record(address, TREE)
     width, lanes, room = tree.width, register_bytes() // 4, tree.lanes + SLACK
@@ -198,15 +212,13 @@ def descend(
             while unresolved:
                 lane = lowest_bit(unresolved)
                 child = block[words - lanes + lane]
-                distance = squared_distance(point, at(pointer(tree.centroids, float32), child * width), width)
-                scores[g * lanes + lane] = distance + pointer(tree.margins, float32)[child]
+                scores[g * lanes + lane] = _exact_score(tree, point, child)
                 unresolved &= unresolved - 1
         size, wanted = size * lanes, beam if level else probes
         pad(scores, size)
-        if taper:
-            # Enough that a stored row finds itself, even one whose leaf is no longer its nearest.
-            fewest = max(wanted // 8, min(wanted // 4, 16), min(wanted, 8 if level else 4))
-            bound = tapered_bound(scores, size, taper * wanted, fewest, values)
+        if level < taper:
+            fewest = max(wanted // 4, min(wanted, 8 if level else 4))
+            bound = tapered_bound(scores, size, _TAPER_BUDGET * wanted, fewest, values)
         else:
             bound = rough_bound(scores, size, wanted, values)
         count = gather(scores, size, bound, wanted, values, nodes)
@@ -228,13 +240,15 @@ def _nearest_with(address: int, points: np.ndarray, beam: int, leaves: np.ndarra
     width, wanted, query = tree.width, leaves.shape[1], retype(at(work, 0), int8)
     for row in range(len(points)):
         point = at(points, row * width)
-        form, probes = quantise(point, width, query), max(wanted, int64(6))
-        count, nodes, _ = descend(address, point, query, form, float32(1), beam, probes, float32(0), at(work, width))
-        best, closest = 0, np.inf
+        form, probes = quantise(point, width, query), max(wanted, min(beam, 6))
+        count, nodes, _ = descend(address, point, query, form, float32(1), beam, probes, int64(0), at(work, width))
+        best, closest, home = 0, np.inf, leaves[row, 0]
         for n in range(count):
-            distance = squared_distance(point, at(pointer(tree.centroids, float32), nodes[n] * width), width)
-            if distance < closest:
-                best, closest = n, distance
+            score = _exact_score(tree, point, nodes[n])
+            if score < closest:
+                best, closest = n, score
+        if home >= 0 and closest >= _CLEARLY_NEARER * _exact_score(tree, point, home):
+            continue
         nodes[0], nodes[best] = nodes[best], nodes[0]
         for n in range(wanted):
             leaves[row, n] = nodes[n if n < count else 0]

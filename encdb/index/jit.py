@@ -80,4 +80,6 @@ def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None
 
 
 def spans(count: int, step: int) -> list[slice]:
+    if 0 < count <= step:
+        return [slice(0, count)]
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]

@@ -38,7 +38,8 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 def addresses(rows: np.ndarray) -> np.ndarray:
     """Where each row of a float32 matrix starts. The caller keeps the matrix alive."""
     assert rows.dtype == np.float32 and rows.flags.c_contiguous
-    return rows.ctypes.data + np.arange(len(rows)) * (4 * rows.shape[1])
+    first, step = rows.ctypes.data, 4 * rows.shape[1]
+    return np.arange(first, first + len(rows) * step, step)
 
 
 def round_up(value: int, step: int) -> int:

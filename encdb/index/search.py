@@ -27,11 +27,11 @@ VIEW = structure(
     " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
     " listed listed_rows"  # with no tree, the rows to rank
+    " taper"  # see `descend`
     " widen"  # scan more leaves for as long as they may hold hits
     " strict"  # never scan more to find k rows
 )
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
-TAPER = 3.0
 _CLEARANCE = 1.35  # of the farthest leaf scanned over the farthest hit, in squared distance
 SCORES_AT_FIRST = 1 << 14
 
@@ -139,8 +139,8 @@ def _answer(
         spare = at(coded, bits + tree.width)
         form, pull = quantise(point, tree.width, bytewise), float32(view.metric <= COSINE)
         more = probes < tree.leaves
-        taper = float32(TAPER * (pull and more and not view.widen))
-        beam = _beam_for(probes) if more else probes
+        taper = view.taper if pull and more else 0
+        beam = _beam_for(probes + probes // 2 * (view.taper == 1)) if more else probes
         count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
         if view.metric == IP:
             remeasure(view.tree, point, leaves, bases, count)

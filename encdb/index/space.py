@@ -11,8 +11,8 @@ import numpy as np
 from numba import float32, float64, int32
 
 from encdb.index.jit import kernel, routine, summation
-from encdb.index.layout import Layout, addresses, round_up, structure
-from encdb.index.simd import at, exchange, load, pointer, record, retype, store
+from encdb.index.layout import LINE, Layout, addresses, round_up, structure
+from encdb.index.simd import at, exchange, load, pointer, prefetch, record, retype, store
 from encdb.lazy import cached_property
 
 L2, COSINE, IP = 0, 1, 2
@@ -142,6 +142,9 @@ def project(address: int, vector: Any, query: bool, point: Any) -> None:
 @kernel
 def _project_all(space: int, sources: np.ndarray, queries: bool, points: np.ndarray) -> None:
     for i in range(len(sources)):
+        coming = pointer(sources[min(i + 2, len(sources) - 1)], float32)
+        for j in range(0, record(space, SPACE).dim, LINE // 4):
+            prefetch(coming, j)
         project(space, pointer(sources[i], float32), queries, at(points, i * points.shape[1]))
 
 

@@ -1,4 +1,4 @@
-"""Splitting full leaves and moving the rows near their borders. A bulk load is one very full leaf."""
+"""Routing rows to leaves, and splitting full ones. A bulk load is one very full leaf."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from encdb.index.tree import Tree
 
 CANDIDATES = 48  # leaves that a row may move to in one pass
 BULK_PASSES = 10
-ROUTING_BEAM = 16
+ROUTING_BEAM, GLANCING_BEAM = 16, 2
 MARGIN = 0.35  # of a leaf's squared radius; see `Beam`
 REMOTE = 6  # a leaf this many of its radii from the origin is remote; see `codes.encode`
 
@@ -19,6 +19,20 @@ def route(space: Space, tree: Tree, sources: np.ndarray) -> np.ndarray:
     """The nearest leaf to each of the vectors at `sources`."""
     chunks = spans(len(sources), CHUNK_FLOATS // space.width)
     return np.concatenate([tree.beam.nearest(space.points_at(sources[s]), 1, ROUTING_BEAM)[:, 0] for s in chunks])
+
+
+def reroute(space: Space, tree: Tree, sources: np.ndarray, homes: np.ndarray) -> np.ndarray:
+    """Each row's home, or a clearly nearer leaf. A glance suffices: a row that searches would miss has many such."""
+    beam = tree.beam
+
+    def look(span: slice) -> np.ndarray:
+        points = space.points_at(sources[span])
+        leaves = beam.better(points, homes[span], GLANCING_BEAM)
+        moving = leaves != homes[span]
+        leaves[moving] = beam.better(points[moving], homes[span][moving], ROUTING_BEAM)
+        return leaves
+
+    return np.concatenate(parallel(look, spans(len(sources), CHUNK_FLOATS // 4 // space.width)))
 
 
 def encode(space: Space, tree: Tree, sources: np.ndarray, leaves: np.ndarray) -> np.ndarray:
@@ -34,14 +48,13 @@ def encode(space: Space, tree: Tree, sources: np.ndarray, leaves: np.ndarray) ->
 
 
 def split(
-    space: Space, tree: Tree, full: np.ndarray, sources: np.ndarray, homes: np.ndarray, size: int, *, regroup: bool
+    space: Space, tree: Tree, sources: np.ndarray, homes: np.ndarray, size: int, *, regroup: bool
 ) -> tuple[Tree, np.ndarray, np.ndarray]:
-    """Replace the `full` leaves by leaves of about `size` rows.
+    """Replace some leaves by leaves of about `size` rows. `sources` and `homes` give all their rows.
 
-    `sources` and `homes` give the vectors and leaves of all their rows, and of any neighbours' rows that may move.
     Returns the new tree, each row's leaf in it, and the new leaves, whose numbers may be those of old ones.
     """
-    inside = np.flatnonzero(np.isin(homes, full))
+    full = np.unique(homes)
 
     def points_of(rows: np.ndarray) -> np.ndarray:
         return space.points_at(sources[rows])
@@ -53,7 +66,7 @@ def split(
         spread = np.sort(np.einsum("ij,ij->i", points, points))[len(rows) // 2]
         return centroid, bool(centroid @ centroid > REMOTE**2 * spread), MARGIN * spread
 
-    families = [inside[group] for group in groups_of(homes[inside])]
+    families = groups_of(homes)
     divided = parallel(lambda rows: partition(points_of, rows, size, 256), families, 1 if len(families) < 64 else None)
     pieces = [piece for family in divided for piece in family]
     centroids, remote, margins = zip(*map(describe, pieces), strict=True)
@@ -71,14 +84,12 @@ def split(
 
     # Only new leaves are recentred: moving a centroid means encoding all of its rows again.
     passes = BULK_PASSES if len(fresh) > 8 * len(full) else 2
-    involved = np.unique(homes)
     candidates = np.zeros((len(tree.level), CANDIDATES), np.int32)
     for turn in range(passes):
         if turn % 2 == 0:
-            candidates[involved, 1:] = tree.pack().nearest(tree.centroids[involved], CANDIDATES - 1, ROUTING_BEAM)
-            candidates[involved, 0] = involved  # first, so that a row stays on a tie
-        # The neighbours' rows wait for the last pass, when the new centroids have settled.
-        moving = np.flatnonzero(np.isin(homes, fresh if turn < passes - 1 else involved))
+            candidates[fresh, 1:] = tree.pack().nearest(tree.centroids[fresh], CANDIDATES - 1, ROUTING_BEAM)
+            candidates[fresh, 0] = fresh  # first, so that a row stays on a tie
+        moving = np.flatnonzero(np.isin(homes, fresh))
         homes[moving], means = reassign(space, sources[moving], homes[moving], tree.centroids, candidates)
         if turn < passes - 1:
             tree.centroids[fresh] = means[fresh]

@@ -87,7 +87,7 @@ class Environment:
     _forking = ExitStack()
 
     def __init__(self, folder: Path, identity: tuple[int, int]) -> None:
-        self._folder, self._identity = folder, identity
+        self._folder, self._data, self._identity = folder, str(folder / DATA), identity
         self._handles: set[int] = set()
         self._files: dict[str, int] = {}
         self._ended: EncdbError | None = None
@@ -176,7 +176,7 @@ class Environment:
         if self._ended or self._env is None:  # perhaps waiting to connect, which must not hold up the registry
             return not self._ended
         with self._mutex, suppress(FileNotFoundError, NotADirectoryError):
-            return self._env is None or os.path.samestat(os.fstat(self._files[DATA]), (self._folder / DATA).stat())
+            return self._env is None or os.path.samestat(os.fstat(self._files[DATA]), os.stat(self._data))
         return False
 
     def _displaced(self) -> StorageError:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import encdb
-from encdb.crypto.primitives import Stream, derive, permute_blocks
+from encdb.crypto.primitives import Stream, block_permutation, derive
 from encdb.crypto.sealing import Sealer, padded_size
 
 SEALER = Sealer(bytes(32), b"context")
@@ -14,7 +14,7 @@ def test_known_answers():
     """RFC 4231's second case, FIPS 197's appendix C.3, and AES-256 of zeros under zeros."""
     assert derive(b"Jefe", b"what do ya want for nothing?").hex().startswith("5bdcc146bf60754e6a042426089575c7")
     block = np.frombuffer(bytes.fromhex("00112233445566778899aabbccddeeff"), np.uint8)
-    assert permute_blocks(bytes(range(32)), block).tobytes().hex() == "8ea2b7ca516745bfeafc49904b496089"
+    assert block_permutation(bytes(range(32)))(block).tobytes().hex() == "8ea2b7ca516745bfeafc49904b496089"
     assert Stream(bytes(32)).integers("u1", 16).tobytes().hex() == "dc95c078a2408989ad48a21492842087"
 
 

@@ -58,7 +58,19 @@ def lost(db, rows, ids, **options):
     return [id for id, found in zip(ids, db.search_many(rows[ids], **options).ids, strict=True) if found[0] != id]
 
 
-@pytest.mark.xfail(reason="under drift, a default search stops short of a few rows' leaves; see docs/benchmarks.md")
+@pytest.mark.parametrize("scheme", ["sealed", "lwe"])
+def test_rows_that_came_before_their_neighbours_move_to_them(make_db, scheme):
+    """A few rows of each cluster come first, and can only join the leaves of another, which never fill."""
+    rng = np.random.default_rng(0)
+    centres = 6 * rng.normal(size=(9, 24))
+    labels = np.concatenate([np.zeros(3000, int), np.repeat(np.arange(1, 9), 3), np.repeat(np.arange(1, 9), 1000)])
+    rows = (centres[labels] + rng.normal(size=(len(labels), 24))).astype("f4")
+    db = make_db(dim=24, metric="l2", leaf_size=20, scheme=scheme)
+    for part in np.split(np.arange(len(rows)), [3000, *range(3024, len(rows), 250)]):
+        db.insert(part, rows[part])
+    assert lost(db, rows, range(3000, 3024), probes=24) == []
+
+
 def test_every_row_finds_itself_under_drift(drifted):
     db, rows = drifted
     assert lost(db, rows, range(4000)) == []
@@ -71,8 +83,6 @@ def test_a_tree_deepens_and_thins_under_drift(drifted):
     db, rows = drifted
     grown = db.stats()
     assert grown["depth"] > 1
-    assert len(lost(db, rows, range(4000))) <= 8
-    assert lost(db, rows, range(4000), probes=grown["leaves"]) == []
     truth = [distances("l2", query, rows).argsort()[:10] for query in rows[::20] + 0.5]
     found = db.search_many(rows[::20] + 0.5).ids
     assert np.mean([np.isin(*pair) for pair in zip(found, truth, strict=True)]) >= 0.95
