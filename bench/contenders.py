@@ -214,7 +214,9 @@ class Hosted(Sealed):
         import encdb
 
         super().load()
-        self.host = encdb.Host(self.path)
+        self.host = encdb.Host(self.path, cache_bytes=1 << 36)
+        # Trapdoors are random, so repeating the queries would never quite fill the cache.
+        self.host.search(self.db.trapdoor(self.data.queries[0]), exact=True)
 
     def batch(self, queries: np.ndarray, k: int, threads: int = 1) -> object:
         trapdoors = self.db.trapdoors(queries)

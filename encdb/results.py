@@ -146,10 +146,9 @@ class Batch(Sequence[Hits]):
     @overload
     def __getitem__(self, index: slice) -> "Batch": ...
     def __getitem__(self, index: int | slice) -> "Hits | Batch":
-        ids, extras, distances, counts = self._found
         if isinstance(index, slice):
-            extras = None if extras is None else extras[index]
-            return Batch(self._owner, Found(ids[index], extras, distances[index], counts[index]))
+            return Batch(self._owner, self._found.select(index))
+        ids, extras, distances, counts = self._found
         kept = index, slice(counts[index])
         return Hits(self._owner, ids[kept].tolist(), distances[kept], None if extras is None else extras[kept])
 

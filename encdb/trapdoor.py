@@ -61,6 +61,11 @@ class Queries:
         assert self._protected is not None
         return self._ticket, self._protected
 
+    def plain_for(self, database: bytes, dim: int) -> np.ndarray | None:
+        """The plain vectors, if they are at hand and fit."""
+        vectors: np.ndarray | None = self._vectors
+        return vectors if vectors is not None and self.database == database and vectors.shape[1] == dim else None
+
     def for_owner(self, blocks: Blocks) -> np.ndarray:
         if self.database != blocks.database:
             raise TrapdoorError("this trapdoor was made for another database, or before this one was rotated")

@@ -145,26 +145,37 @@ class Searching(Reading):
         `like` searches by a stored record instead, and leaves that record out. `probes` is the number of leaves to
         scan: more is slower and finds more; the default gives recall@10 of at least 0.95. `exact` scans every row.
         """
-        if like is not None or query is None:
-            if like is None or query is not None:
-                raise TypeError("search takes either a query or like=ID")
-            return self._search_like(like, search_sizes(k, probes)[0], where, probes, exact, max_distance)
-        if type(query) is not Trapdoor:
-            if isinstance(query, Trapdoors):
-                raise TypeError("search takes one trapdoor; for many, use search_many")
-            options: dict[str, Any] = {"where": where, "probes": probes, "exact": exact, "max_distance": max_distance}
-            return self._retried(lambda: self.search(self.trapdoor(query), k, **options))
-        k, probes = search_sizes(k, probes)
-        owner, test = self._owner, None if where is None else Filter(where)
-        if max_distance is None and not owner.store.remote:
+        owner = self._owner
+        if type(query) is Trapdoor and like is None and max_distance is None and not owner.store.remote:
             # A search like the one before it, over a warm cache: Python's share of the time is what counts.
             snapshot = owner.latest()
-            asked, (searcher, count, leaves) = snapshot.last_plan
-            again = asked == (k, probes, exact, test and test.key) and not snapshot.published
-            if again and searcher and (answer := searcher.search_one(_plain(snapshot, query), count, leaves)):
+            last_k, last_probes, last_exact, last_where, searcher, count, leaves = snapshot.last_search
+            if (
+                k == last_k
+                and probes == last_probes
+                and (type(k) is int and (probes is None or type(probes) is int))
+                and exact is last_exact
+                and (last_where is None if where is None else Filter(where).key == last_where)
+                and (vectors := query.plain_for(snapshot.database, snapshot.dim)) is not None
+                and (answer := searcher.search_one(vectors, count, leaves))
+            ):
                 return Hits(owner, *answer)
-        found = owner.read_eagerly(self._find, query, k, probes, exact, test, 1)
-        return Batch(owner, found.within(None if max_distance is None else _checked_distance(max_distance)))[0]
+        return self._search(query, k, where, probes, exact, max_distance, like)
+
+    def _search(self, query: Any, k: int, where: Where, probes: int | None, exact: bool, limit: Any, like: Any) -> Hits:
+        if (like is None) == (query is None):
+            raise TypeError("search takes either a query or like=ID")
+        if isinstance(query, Trapdoors):
+            raise TypeError("search takes one trapdoor; for many, use search_many")
+        k, probes = search_sizes(k, probes)
+        if like is not None:
+            return self._search_like(like, k, where, probes, exact, limit)
+        if type(query) is not Trapdoor:
+            return self._retried(
+                lambda: self.search(self.trapdoor(query), k, where=where, probes=probes, exact=exact, max_distance=limit)
+            )
+        found = self._owner.read_eagerly(self._find, query, k, probes, exact, parse_filter(where), 1)
+        return Batch(self._owner, found.within(None if limit is None else _checked_distance(limit)))[0]
 
     @staticmethod
     def _retried(search: Callable[[], T]) -> T:

@@ -17,6 +17,7 @@ from encdb.engine.table import Table
 from encdb.index import codes
 from encdb.index.jit import spans
 from encdb.index.layout import LINE, aligned, round_up
+from encdb.index.rerank import sketch_bytes, sketches
 
 HEADROOM = 1.5  # how far an arena fills past the data's size, with what later writes replace
 _GROWTH = 4  # address space, not memory, that an arena of rows reserves for a growing database
@@ -102,15 +103,13 @@ class LeafCache:
 
 
 class RowArena:
-    def __init__(self, slots: int, stride: int, id_dtype: Any) -> None:
+    def __init__(self, slots: int, stride: int, id_dtype: Any, sketched: int) -> None:
         self.vectors = aligned((slots, stride), np.float32)
+        self.sketches = aligned((slots, sketched and sketch_bytes(sketched)), np.uint8)
         self.ids = np.zeros(slots, id_dtype)
         self.extras: np.ndarray | None = None
         self.places: dict[bytes, int] = {}  # each block's first slot, by name
         self.used = self.object_bytes = 0
-
-    def extras_at(self, slots: np.ndarray) -> np.ndarray:
-        return np.empty(slots.shape, object) if self.extras is None else self.extras[slots]
 
 
 class RowCache:
@@ -125,12 +124,14 @@ class RowCache:
         stride: int,
         id_dtype: Any,
         budget: int,
+        sketched: int = 0,
     ) -> None:
         self._table, self._decode, self._id_dtype, self._budget = table, decode, id_dtype, budget
+        self._sketched = sketched  # so many floats of each vector are also kept as bytes
         self.group_rows, self.stride = group_rows, stride
-        self._group_bytes = group_rows * (4 * stride + 16) + 2 * _OBJECT_BYTES
+        self._group_bytes = group_rows * (4 * stride + (sketched and sketch_bytes(sketched)) + 16) + 2 * _OBJECT_BYTES
         self.capacity = max(1, min(budget // self._group_bytes, int(HEADROOM * groups) + 256))
-        self.filled = RowArena(0, stride, id_dtype), np.full(groups, -1, np.int32)
+        self.filled = RowArena(0, stride, id_dtype, sketched), np.full(groups, -1, np.int32)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # told to `unbind` when the arena is replaced
 
     def inherit(self, old: "RowCache") -> None:
@@ -157,7 +158,7 @@ class RowCache:
             for user in list(self.users):
                 user.unbind()
             size = max(room, min(_GROWTH * room, self._budget // self._group_bytes)) * self.group_rows
-            self.filled = RowArena(size, self.stride, self._id_dtype), np.full_like(slots, -1)
+            self.filled = RowArena(size, self.stride, self._id_dtype, self._sketched), np.full_like(slots, -1)
             return self.load(groups)
         for span in spans(len(unread), max(64, _READ_BYTES // self._group_bytes)):
             chosen = entries[unread[span]]
@@ -189,6 +190,8 @@ class RowCache:
         slots = slice(first, first + count) if present[:count].all() else first + present.nonzero()[0]
         if vectors is not None:
             arena.vectors[slots, : vectors.shape[1]] = vectors
+            if self._sketched:
+                arena.sketches[slots] = sketches(vectors[:, : self._sketched])
         if ids:
             arena.ids[slots] = ids
             if self._id_dtype is object:

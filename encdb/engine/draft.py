@@ -20,10 +20,10 @@ from encdb.engine.packing import pack_arrays, unpack_arrays
 from encdb.engine.protector import Protector, generate_secrets
 from encdb.engine.records import Extras, Records
 from encdb.engine.root import State, seal_root
-from encdb.engine.searcher import DEFAULT_TAPER, Ranking, Searcher
+from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
-from encdb.index.search import PROTECTED
+from encdb.index.search import DEFAULT_TAPER, PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property

@@ -31,6 +31,7 @@ T = TypeVar("T")
 ID_KEY = (1 << 63) - 1  # the bits of a fingerprint's first half that key the `ids` table
 _KEPT_FILTERS = 8
 _EXACT_MATCHES = 400  # a filter with up to this many matches ranks them all
+_HANDICAP = 0.55  # in margins, for each factor of e by which a filter thins a leaf
 _SCAN_FLOATS = 1 << 21
 
 
@@ -70,7 +71,7 @@ class KeyedSnapshot(Snapshot):
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]
         self.last_group: tuple[np.ndarray, Records] | None = None  # from the write that made this version
-        self.last_plan: tuple[object, Plan] = None, Plan(None, 0, 0)
+        self.last_search: tuple[Any, ...] = (0,) * 7  # the arguments of the last `plan`, then its fields
         self._filtered: dict[bytes, tuple[Searcher | Scanner, int]] = {}
 
     def blob(self, name: str, parse: Callable[[bytes], T]) -> T:
@@ -202,22 +203,32 @@ class KeyedSnapshot(Snapshot):
         homes[run.keys] = run.values.view("<i4")[:, 0]
         return homes
 
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return np.bincount(self._homes[self._live], minlength=len(self.tree.level))
+
     def _narrowed(self, where: Filter, exact: bool) -> tuple[Any, int]:
         """A searcher over the matching rows alone, and their number."""
         mask, index = self._mask(where), self.index
         rows = np.flatnonzero(mask)
         if exact or len(rows) <= _EXACT_MATCHES:
             return Scanner(index.ranking, self.blocks.lock, self.rows, rows) if len(rows) else None, len(rows)
-        beam = self.tree.pack(np.flatnonzero(np.bincount(self._homes[rows])))
+        # The fewer of a leaf's rows match, the less likely it is to hold a hit.
+        matches, sizes = np.bincount(self._homes[rows], minlength=len(self._sizes)), self._sizes
+        handicaps = np.log(np.maximum(sizes, 1) / np.maximum(matches, 1)) * self.tree.margins * _HANDICAP
+        handicaps = (handicaps * (self.settings.metric != "ip")).astype(np.float32)
+        beam = self.tree.pack(np.flatnonzero(matches), handicaps)
         budget = self.cache_bytes // (4 * _KEPT_FILTERS)
         leaves = LeafCache(
             self.tables["leaves"], len(self.tree.level), len(rows), budget, bits=self.settings.width, keep=mask
         )
-        return Searcher(index.ranking, self.blocks.lock, self.rows, beam=beam, leaves=leaves, widen=True), len(rows)
+        searcher = Searcher(index.ranking, self.blocks.lock, self.rows, beam=beam, leaves=leaves, handicaps=handicaps)
+        return searcher, len(rows)
 
     def plan(self, k: int, probes: int | None, exact: bool, where: Filter | None = None) -> Plan:
         plan = self._plan(k, probes, exact, where)
-        self.last_plan = (k, probes, exact, where and where.key), plan
+        if plan.searcher and not self.published:
+            self.last_search = k, probes, exact, where and where.key, *plan
         return plan
 
     def _plan(self, k: int, probes: int | None, exact: bool, where: Filter | None) -> Plan:

@@ -1,5 +1,6 @@
 """Running the search kernel over the caches, and loading what it asks for."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +10,17 @@ from encdb.engine.locks import ForkSafeLock
 from encdb.index.beam import TREE, Beam
 from encdb.index.jit import cores, parallel, spans
 from encdb.index.layout import Layout
-from encdb.index.search import VIEW, depth_for, search
+from encdb.index.search import NEEDS, VIEW, depth_for, search
 from encdb.index.space import Space
 
-_NO_NEEDS = np.zeros((2, 2), np.int64)
 _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
-# Levels in which a search tapers. A default one keeps its whole beam above the leaves, since a few rows lie far from
-# their leaf's parent and every row is to find itself.
-DEFAULT_TAPER, FULL_TAPER = 1, 64
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+
+Answer = tuple[list[Any], np.ndarray, np.ndarray | None]
+"""One query's ids, distances and extras."""
 
 
 class Found(NamedTuple):
@@ -29,6 +30,18 @@ class Found(NamedTuple):
     extras: np.ndarray | None
     distances: np.ndarray
     counts: np.ndarray
+
+    @classmethod
+    def read(cls, arena: RowArena | None, answers: np.ndarray) -> "Found":
+        """From the kernel's answers."""
+        assert arena is not None
+        k = answers.shape[1] // 2
+        slots, distances = answers[:, :k], answers[:, k:-1].view(np.float64)
+        return cls(arena.ids[slots], None if arena.extras is None else arena.extras[slots], distances, answers[:, -1])
+
+    def select(self, queries: np.ndarray | slice) -> "Found":
+        extras = None if self.extras is None else self.extras[queries]
+        return Found(self.ids[queries], extras, self.distances[queries], self.counts[queries])
 
     def reorder(self, order: np.ndarray) -> "Found":
         """Each query's hits at the positions in its row of `order`."""
@@ -83,11 +96,11 @@ class Searcher:
         leaves: LeafCache | None = None,
         listed: np.ndarray | None = None,
         taper: int = 0,
-        widen: bool = False,
+        handicaps: np.ndarray | None = None,
     ) -> None:
         self._ranking, self._lock, self._rows, self._leaves, self._beam = ranking, lock, rows, leaves, beam
         self._listed = np.empty(0, np.uint32) if listed is None else listed.astype(np.uint32)
-        self._taper, self._widen = taper, widen
+        self._taper, self._handicaps = taper, handicaps
         self._bits = 8 * leaves.code_bytes if leaves else 0
         self._bound: tuple[Layout, RowArena | None] | None = None
         if rows:
@@ -110,6 +123,7 @@ class Searcher:
             if self._rows:
                 arena, slots = self._rows.load(groups)
                 fields |= {"vectors": arena.vectors, "group_slots": slots}
+                fields |= {"sketches": arena.sketches, "sketch_stride": arena.sketches.shape[1]}
             view = Layout(
                 VIEW,
                 metric=ranking.metric,
@@ -117,7 +131,7 @@ class Searcher:
                 space=ranking.space.layout if ranking.space else 0,
                 strict=ranking.strict,
                 taper=self._taper,
-                widen=self._widen,
+                handicaps=0 if self._handicaps is None else self._handicaps,
                 bits=self._bits,
                 tree=self._beam.layout if self._beam else _NO_TREE,
                 stride=self._rows.stride if self._rows else ranking.dim,
@@ -133,62 +147,65 @@ class Searcher:
         bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
         return int(depth_for(self._ranking.metric, bits, k, probes))
 
-    def _run(self, queries: np.ndarray, k: int, probes: int, slots: np.ndarray, distances: np.ndarray) -> Found:
-        """Search, loading what is missing, until every query is answered."""
-        count, leaves = len(queries), self._beam.leaves if self._beam else 0
-        states = np.zeros(count, np.int64)
+    def _run(self, queries: np.ndarray, k: int, probes: int, answers: np.ndarray) -> Iterator[RowArena | None]:
+        """Search, loading what is missing, until every query is answered. Yields each attempt's arena after it."""
+        leaves = self._beam.leaves if self._beam else 0
         depth = self.depth(k, max(probes, 4 * leaves)) if self._beam else len(self._listed)
-        needs = np.empty((2, 2 + _MOST_NEEDS + max(leaves, depth)), np.int64)
-        needs[0, 1] = min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0)
-        needs[1, 1] = min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0)
+        leaf_list, group_list = np.empty((2, _MOST_NEEDS + max(leaves, depth)), np.int64)
+        limits = {
+            "most_leaves": min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0),
+            "most_groups": min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0),
+        }
         view, arena = self._bound or self._bind()
-        ids, extras = np.empty(slots.shape, arena.ids.dtype if arena else np.int64), np.empty(slots.shape, object)
         while True:
-            waiting = states <= 0
-            needs[:, 0] = 0
-            search(view.address, queries, k, probes, states, slots, distances, needs)
-            answered = waiting & (states > 0)
-            if arena is None:
-                ids[answered] = slots[answered]
-            elif answered.any():
-                ids[answered], extras[answered] = arena.ids[slots[answered]], arena.extras_at(slots[answered])
-            if states.min() > 0:
-                return Found(ids, extras, distances, states)
+            needs = Layout(NEEDS, leaf_list=leaf_list, group_list=group_list, **limits)
+            missed = search(view.address, queries, k, probes, answers, needs.address)
+            yield arena
+            if not missed:
+                return
             del view, arena
-            view, arena = self._bind(*(np.unique(row[2 : 2 + row[0]]) for row in needs))
+            view, arena = self._bind(np.unique(leaf_list[: needs["leaves"]]), np.unique(group_list[: needs["groups"]]))
+
+    def _search_cold(self, queries: np.ndarray, k: int, probes: int, answers: np.ndarray) -> Found:
+        """A slot means something only in the arena of the attempt that gave it."""
+        parts, order, taken = [], [], np.zeros(len(queries), bool)
+        for arena in self._run(queries, k, probes, answers):
+            order.append(np.flatnonzero((answers[:, -1] > 0) & ~taken))
+            taken[order[-1]] = True
+            parts.append(Found.read(arena, answers[order[-1]]))
+            del arena
+        return Found.join(parts).select(np.concatenate(order).argsort())
 
     def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
         """`queries` is float32 and writable, and there are at least `k` rows, unless the ranking is strict."""
-        count = len(queries)
         view, arena = self._bound or self._bind()
-        assert arena is not None
-        states, slots, distances = np.zeros(count, np.int64), np.zeros((count, k), np.int64), np.empty((count, k))
-        if not search(view.address, queries, k, probes, states, slots, distances, _NO_NEEDS):
-            return Found(arena.ids[slots], None if arena.extras is None else arena.extras[slots], distances, states)
-        done = int((states > 0).argmin())  # with nowhere to list its needs, the kernel stops at the first miss
-        parts = [Found(arena.ids[slots[:done]], arena.extras_at(slots[:done]), distances[:done], states[:done])]
+        answers = np.zeros((len(queries), 2 * k + 1), np.int64)
+        if not search(view.address, queries, k, probes, answers, 0):
+            return Found.read(arena, answers)
+        done = int((answers[:, -1] > 0).argmin())
+        parts = [Found.read(arena, answers[:done])]
         del view, arena
-        for start in range(done, count, _COLD_QUERIES):
+        for start in range(done, len(queries), _COLD_QUERIES):
             span = slice(start, start + _COLD_QUERIES)
-            parts.append(self._run(queries[span], k, probes, slots[span], distances[span]))
+            parts.append(self._search_cold(queries[span], k, probes, answers[span]))
         return Found.join(parts)
 
-    def search_one(self, query: np.ndarray, k: int, probes: int) -> tuple[list[Any], np.ndarray, Any] | None:
-        """One query's ids, distances and extras by the shortest way; None if that would need anything loaded."""
+    def search_one(self, query: np.ndarray, k: int, probes: int) -> Answer | None:
+        """One query by the shortest way; None if that would need anything loaded."""
         if (bound := self._bound) is None:
             return None
-        slots, distances, arena = np.empty((1, k), np.int64), np.empty((1, k)), bound[1]
-        if arena is None or search(bound[0].address, query, k, probes, _NO_LEAVES, slots, distances, _NO_NEEDS):
+        answers, (view, arena) = np.zeros((1, 2 * k + 1), _INT64), bound
+        if arena is None or search(view.address, query, k, probes, answers, 0):
             return None
-        row = slots[0]
-        return arena.ids[row].tolist(), distances[0], None if arena.extras is None else arena.extras[row]
+        slots, extras = answers[0, :k], arena.extras
+        return arena.ids[slots].tolist(), np.frombuffer(answers, _FLOAT64, k, 8 * k), extras if extras is None else extras[slots]
 
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""
-        slots = np.zeros((len(queries), self.depth(k, probes)), np.int64)
-        nothing, parts = np.empty((len(queries), 0)), spans(len(queries), -(-len(queries) // cores()))
-        found = Found.join(parallel(lambda s: self._run(queries[s], k, probes, slots[s], nothing[s]), parts))
-        return [rows[:count] for rows, count in zip(found.ids, found.counts, strict=True)]
+        answers = np.zeros((len(queries), self.depth(k, probes) + 1), np.int64)
+        parts = spans(len(queries), -(-len(queries) // cores()))
+        parallel(lambda span: list(self._run(queries[span], k, probes, answers[span])), parts)
+        return [answer[: answer[-1]] for answer in answers]
 
 
 class Scanner:
@@ -200,7 +217,7 @@ class Scanner:
         starts = np.flatnonzero(np.diff(groups, prepend=-1))[step::step]
         self._parts = [(Searcher(ranking, lock, cache, listed=part), len(part)) for part in np.split(rows, starts)]
 
-    def search_one(self, query: np.ndarray, k: int, probes: int) -> tuple[list[Any], np.ndarray, Any] | None:
+    def search_one(self, query: np.ndarray, k: int, probes: int) -> Answer | None:
         return self._parts[0][0].search_one(query, k, 1) if len(self._parts) == 1 else None
 
     def search(self, queries: np.ndarray, k: int, probes: int) -> Found:

@@ -9,9 +9,9 @@ from encdb.engine.blocks import Blocks
 from encdb.engine.cache import Decoded, LeafCache, RowCache
 from encdb.engine.packing import unpack
 from encdb.engine.root import State
-from encdb.engine.searcher import DEFAULT_TAPER, FULL_TAPER, Plan, Ranking, Scanner, Searcher
+from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
-from encdb.index.search import HAMMING, PROTECTED
+from encdb.index.search import DEFAULT_TAPER, FULL_TAPER, HAMMING, PROTECTED
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property
 
@@ -102,10 +102,10 @@ class Snapshot:
         self._inherit(kind, cache)
         return cache
 
-    def _row_cache(self, name: str, decode: Any, stride: int, id_dtype: Any) -> RowCache:
+    def _row_cache(self, name: str, decode: Any, stride: int, id_dtype: Any, sketched: int = 0) -> RowCache:
         shared, budget = self.shared, self.cache_bytes - self.cache_bytes // LEAF_SHARE
         cache = RowCache(
-            self.tables["groups"], decode, shared["groups"], shared["group_rows"], stride, id_dtype, budget
+            self.tables["groups"], decode, shared["groups"], shared["group_rows"], stride, id_dtype, budget, sketched
         )
         self._inherit(name, cache)
         return cache
@@ -125,7 +125,7 @@ class Snapshot:
 
         tree = self._tree("host_tree")
         ranking = Ranking(PROTECTED if stride else HAMMING, host["width"], strict=host["published"])
-        rows = self._row_cache("host_rows", decode, stride, np.int8)
+        rows = self._row_cache("host_rows", decode, stride, np.int8, stride // 2)
         return Index(self, ranking, tree, self._leaf_cache("host_leaves", tree), rows)
 
     def host_plan(self, k: int, probes: int | None, exact: bool) -> Plan:

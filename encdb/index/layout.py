@@ -26,6 +26,10 @@ class Layout:
             self._memory[name] = value.address if isinstance(value, Layout) else value
         self.address: int = self._memory.ctypes.data
 
+    def __getitem__(self, name: str) -> int:
+        """An integer field, as a kernel left it."""
+        return int(self._memory[name][0])
+
 
 def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Zeros that start on a cache line. Pages that are never written take no memory."""

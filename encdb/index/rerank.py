@@ -3,14 +3,55 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, float64
+from numba import float32, float64, int32, uint8
 
 from encdb.index.jit import kernel, routine, summation
-from encdb.index.layout import LINE
-from encdb.index.simd import at, convert, load, pointer, prefetch, splat, total
+from encdb.index.layout import LINE, round_up
+from encdb.index.select import pad, rough_bound
+from encdb.index.simd import at, convert, load, pointer, prefetch_once, retype, splat, total
 from encdb.index.space import COSINE, L2, METRICS
 
 PREFETCH_BYTES = 4096
+_DOUBT = 4 / 12**0.5  # four standard deviations of rounding to whole steps
+
+
+def sketch_bytes(size: int) -> int:
+    return round_up(size + 4, LINE)
+
+
+def sketches(rows: np.ndarray) -> np.ndarray:
+    """Each row in bytes about 128, then their step as a float32."""
+    count, size = rows.shape
+    steps = np.maximum(np.abs(rows).max(axis=1, keepdims=True) / 127, np.finfo(np.float32).tiny)
+    sketched = np.zeros((count, sketch_bytes(size)), np.uint8)
+    sketched[:, :size], sketched[:, size : size + 4] = rows / steps + 128.5, steps.view(np.uint8)
+    return sketched
+
+
+@routine
+def screen(view: Any, query: Any, slots: Any, count: int, k: int, lows: Any, highs: Any, work: Any) -> int:
+    """Keep the rows whose sketches leave them a chance at the `k` largest products. Returns their number."""
+    size, stride, stored = view.dim, view.sketch_stride, pointer(view.sketches, uint8)
+    sums = squares = splat(0, float32, 16)
+    for i in range(0, size, 16):
+        sums += load(query, i, 16)
+        squares += load(query, i, 16) * load(query, i, 16)
+    middle, doubt, ahead = 128 * total(sums), _DOUBT * np.sqrt(total(squares)), PREFETCH_BYTES // stride + 1
+    for i in range(-ahead, count):
+        for j in range(0, stride, LINE):
+            prefetch_once(stored, slots[min(i + ahead, count - 1)] * stride + j)
+        if i >= 0:
+            sketch, sums = at(stored, slots[i] * stride), splat(0, float32, 16)
+            for j in range(0, size, 16):
+                sums += convert(convert(load(sketch, j, 16), int32), float32) * load(query, j, 16)
+            step, score = retype(at(sketch, size), float32)[0], middle - total(sums)
+            lows[i], highs[i] = (score - doubt) * step, (score + doubt) * step
+    pad(highs, count)
+    bound, kept = rough_bound(highs, count, k, work), 0
+    for i in range(count):
+        slots[kept] = slots[i]
+        kept += not lows[i] > bound
+    return kept
 
 
 @routine
@@ -63,7 +104,7 @@ def rerank(view: Any, query: Any, size: int, slots: Any, count: int, k: int, dis
     for i in range(-ahead, count):
         if i + ahead < count:
             for j in range(0, size, LINE // 4):
-                prefetch(vectors, slots[i + ahead] * view.stride + j)
+                prefetch_once(vectors, slots[i + ahead] * view.stride + j)
         if i >= 0:
             distance = _measure(view.metric, query, at(vectors, slots[i] * view.stride), size, length)
             if distance < distances[0]:

@@ -7,7 +7,7 @@ and the caller loads that and calls again.
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int8, int32, uint8, uint32
+from numba import float32, float64, int8, int32, int64, uint8, uint32
 from numba.extending import register_jitable
 
 from encdb.index.beam import TREE, descend, quantise, remeasure, work_size
@@ -15,7 +15,7 @@ from encdb.index.codes import LANES
 from encdb.index.jit import kernel, routine
 from encdb.index.layout import structure
 from encdb.index.leaves import detail_of, finish_counts, list_slabs, refine_list, scan_leaves
-from encdb.index.rerank import rerank, square
+from encdb.index.rerank import rerank, screen, square
 from encdb.index.select import SLACK, gather, pad, rough_bound, trim
 from encdb.index.simd import at, pointer, record, retype
 from encdb.index.space import COSINE, IP, project
@@ -26,19 +26,26 @@ VIEW = structure(
     "metric dim stride bits unscanned space tree"  # `space` is unused by a host, whose queries come as points
     " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
+    " sketches sketch_stride"  # a host's vectors in bytes, by slot; see `rerank.screen`
     " listed listed_rows"  # with no tree, the rows to rank
     " taper"  # see `descend`
-    " widen"  # scan more leaves for as long as they may hold hits
+    " handicaps"  # of a filtered search's leaves (see `Tree.pack`), which scans more while those may hold hits
     " strict"  # never scan more to find k rows
 )
+# Two lists of int64, of leaves and of groups, each with its length and a limit that only the first query may pass.
+NEEDS = structure("leaves most_leaves leaf_list groups most_groups group_list")
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
-_CLEARANCE = 1.35  # of the farthest leaf scanned over the farthest hit, in squared distance
-SCORES_AT_FIRST = 1 << 14
+# Levels in which a search tapers. A default one keeps a wide beam above the leaves, since a few rows lie far from
+# their leaf's parent and every row is to find itself.
+DEFAULT_TAPER, FULL_TAPER = 1, 64
+_WIDENING = 4
+_SCORES_PER_LEAF = 208  # room is made for so many, and doubled if the leaves are larger
 
 
 @routine
-def _beam_for(probes: int) -> int:
-    return max(probes // 2 + 2, 8) if probes > 2 else probes
+def _beam_for(view: Any, probes: int) -> int:
+    share = 0.35 if view.metric >= PROTECTED else 0.75 if view.taper == DEFAULT_TAPER else 0.5
+    return max(int(probes * share) + 2, 8) if probes > 2 else probes
 
 
 @routine
@@ -53,7 +60,7 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
     if metric == HAMMING:
         return k
     if metric == PROTECTED:
-        return int(2 * k + (k * probes) ** 0.5 * 2800 / min(bits, 700))
+        return int(2 * k + (k * probes) ** 0.5 * 3400 / min(bits, 700))
     return int(k + 1 + (k * (probes + 8)) ** 0.5 * 4.7 / bits**0.5)
 
 
@@ -66,24 +73,25 @@ def _too_narrow(view: Any, bases: Any, count: int, slabs: Any, found: Any, value
     for i in range(short):
         hits += values[i] <= kth
         outer += (values[i] <= kth) & (bases[slabs[2 * (found[i] // LANES) + 1]] > mean)
-    return 4 * outer > hits or (view.metric <= COSINE and farthest < _CLEARANCE * kth)
+    clearance = min(1.5, 1.2 + 3 / count**0.5)  # in squared distance; a few leaves say less about the rest
+    return 4 * outer > hits or (view.metric <= COSINE and farthest < clearance * kth)
 
 
 @routine
-def _ask(view: Any, needs: np.ndarray, leaves: Any, leaf_count: int, rows: Any, row_count: int) -> None:
-    """List all that a query needs, cached or not, so that loading it cannot evict the rest.
-
-    Each row of `needs` (leaves, then groups) is a count, a limit that only the first query may pass, and the list.
-    """
-    first = needs[0, 0] + needs[1, 0] == 0
-    fits = needs[0, 0] + leaf_count <= needs[0, 1] and needs[1, 0] + row_count <= needs[1, 1]
-    if needs.shape[1] > 2 and (first or fits):
+def _ask(view: Any, address: int, leaves: Any, leaf_count: int, rows: Any, row_count: int) -> None:
+    """List all that a query needs, cached or not, so that loading it cannot evict the rest."""
+    if not address:
+        return
+    needs = record(address, NEEDS)
+    fits = needs.leaves + leaf_count <= needs.most_leaves and needs.groups + row_count <= needs.most_groups
+    if fits or needs.leaves + needs.groups == 0:
         for i in range(leaf_count):
-            needs[0, 2 + needs[0, 0] + i] = leaves[i]
-        needs[0, 0] += leaf_count
+            pointer(needs.leaf_list, int64)[needs.leaves + i] = leaves[i]
+        needs.leaves += leaf_count
+        groups = pointer(needs.group_list, int64)
         for i in range(row_count):
-            needs[1, 2 + needs[1, 0]] = rows[i] // view.group_rows
-            needs[1, 0] += i == 0 or needs[1, 2 + needs[1, 0]] != needs[1, 1 + needs[1, 0]]
+            groups[needs.groups] = rows[i] // view.group_rows
+            needs.groups += i == 0 or groups[needs.groups] != groups[needs.groups - 1]
 
 
 @routine
@@ -110,17 +118,30 @@ def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
 
 
 @routine
+def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, slots: Any, distances: Any) -> None:
+    """Order the best `k` of the short list, whose rows are in the slots `found`."""
+    if view.metric == HAMMING:
+        for end in range(k):  # an insertion sort: this ranking exists for comparison with its paper
+            i = end
+            while i and distances[i - 1] > values[end]:
+                distances[i], slots[i] = distances[i - 1], slots[i - 1]
+                i -= 1
+            distances[i], slots[i] = values[end], found[end]
+        return
+    size = view.dim if view.metric == PROTECTED and not view.listed else view.stride
+    while True:
+        rerank(view, exact, size, found, count, k, distances, slots)
+        if size == view.stride:
+            return
+        best = at(pointer(view.vectors, float32), slots[0] * view.stride)
+        if 2.0**-16 * np.sqrt(square(exact, size) * square(best, size)) < distances[k - 1] - distances[0]:
+            return  # the first halves resolve these rows
+        size = view.stride
+
+
+@routine
 def _answer(
-    view: Any,
-    query: Any,
-    k: int,
-    probes: int,
-    slots: Any,
-    distances: Any,
-    listing: bool,
-    needs: np.ndarray,
-    work: np.ndarray,
-    room: np.ndarray,
+    view: Any, query: Any, k: int, probes: int, answer: Any, listing: bool, needs: int, work: Any, room: np.ndarray
 ) -> int:
     """Answer one query with its number of hits, or say why not."""
     tree = record(view.tree, TREE)
@@ -131,8 +152,6 @@ def _answer(
     scores, values = at(room, 0), at(room, capacity)
     found, slabs = retype(at(room, 2 * capacity), int32), retype(at(room, 3 * capacity), int32)
     leaves, count, rows, short = found, 0, pointer(view.listed_rows, uint32), view.listed
-    if short > capacity:
-        return _CRAMPED
     if not short:
         plain, leaf_spans, bits = view.metric <= IP, pointer(view.leaf_spans, int32), view.bits
         bytewise = retype(at(coded, bits), int8)
@@ -140,7 +159,7 @@ def _answer(
         form, pull = quantise(point, tree.width, bytewise), float32(view.metric <= COSINE)
         more = probes < tree.leaves
         taper = view.taper if pull and more else 0
-        beam = _beam_for(probes + probes // 2 * (view.taper == 1)) if more else probes
+        beam = _beam_for(view, probes) if more else probes
         count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
         if view.metric == IP:
             remeasure(view.tree, point, leaves, bases, count)
@@ -157,7 +176,7 @@ def _answer(
         read = list_slabs(view, leaves, count, slabs)
         scan_leaves(view, coded, leaves, bases, slabs, read, spare, scores)
         depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
-        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 2 * depth * refined
+        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
         pad(scores, read * LANES)
         bound = rough_bound(scores, read * LANES, wanted, values)
         short = gather(scores, read * LANES, bound, 2 * wanted if refined else wanted, values, found)
@@ -166,7 +185,7 @@ def _answer(
         elif refined:
             finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
         short = trim(values, found, short, depth)
-        if view.widen and more:
+        if view.handicaps and more:
             pad(values, short)
             if _too_narrow(view, bases, count, slabs, found, values, short, rough_bound(values, short, k, scores)):
                 return _WIDER
@@ -175,7 +194,7 @@ def _answer(
             rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
     if listing:
         for i in range(short):
-            slots[i] = rows[i]
+            answer[i] = rows[i]
         return short
     for i in range(short):
         group = uint32(rows[i]) // uint32(view.group_rows)
@@ -184,60 +203,42 @@ def _answer(
             _ask(view, needs, leaves, count, rows, short)
             return _MISSING
         found[i] += rows[i] - group * view.group_rows
-    k = min(k, short)
-    if view.metric == HAMMING:
-        for end in range(k):  # an insertion sort: this ranking exists for comparison with its paper
-            i = end
-            while i and distances[i - 1] > values[end]:
-                distances[i], slots[i] = distances[i - 1], slots[i - 1]
-                i -= 1
-            distances[i], slots[i] = values[end], found[end]
-        return k
+    hits = min(k, short)
     if view.metric == PROTECTED and not view.listed:
-        rerank(view, exact, view.dim, found, short, k, distances, slots)
-        best = at(pointer(view.vectors, float32), slots[0] * view.stride)
-        if 2.0**-16 * np.sqrt(square(exact, view.dim) * square(best, view.dim)) < distances[k - 1] - distances[0]:
-            return k  # the first halves resolve these rows
-    rerank(view, exact, view.stride, found, short, k, distances, slots)
-    return k
+        short = screen(view, point, found, short, hits, scores, values, retype(slabs, float32))
+    _rank(view, exact, found, values, short, hits, answer, retype(at(answer, k), float64))
+    return hits
 
 
 @kernel
-def search(
-    address: int,
-    queries: np.ndarray,
-    k: int,
-    probes: int,
-    states: np.ndarray,
-    slots: np.ndarray,
-    distances: np.ndarray,
-    needs: np.ndarray,
-) -> int:
-    """Answer the queries that are not answered yet, until `needs` is half full. Returns how many missed the cache.
+def search(address: int, queries: np.ndarray, k: int, probes: int, answers: np.ndarray, needs: int) -> int:
+    """Answer the queries that are not answered yet. Returns how many missed the cache.
 
-    A query's state is 0 at first, its number of hits once answered, and between those minus the probes it needs.
-    `states` may be empty if the caller has no use for them.
-    With no room in `distances`, a query's answer is the row numbers of its short list.
+    A row of `answers` is `k` slots, their distances and a state; or, where the view has no vectors, the row numbers of
+    the short list and a state. That is 0 at first, the number of hits once answered, and between those minus the
+    probes needed. The search stops at the first miss, or with the address of `NEEDS`, when those are half full.
     """
-    view = record(address, VIEW)
-    fixed = 2 * max(view.stride, 2 * view.dim) + 2 * record(view.tree, TREE).width + 6 * view.bits
-    work, room = np.empty(fixed + work_size(view.tree), np.float32), np.empty(4 * SCORES_AT_FIRST, np.float32)
-    if not len(states):
-        states = np.zeros(len(queries), np.int64)
-    left, listing = 0, distances.shape[1] == 0
+    view, width, lists = record(address, VIEW), answers.shape[1], record(needs, NEEDS)
+    tree = record(view.tree, TREE)
+    fixed = 2 * max(view.stride, 2 * view.dim) + 2 * tree.width + 6 * view.bits
+    work, room, left = np.empty(fixed + work_size(view.tree), np.float32), np.empty(0, np.float32), 0
     for q in range(len(queries)):
-        wanted = -states[q] if states[q] else probes
-        while states[q] <= 0:
-            query, answer = at(queries, q * queries.shape[1]), q * slots.shape[1]
-            hits = _answer(view, query, k, wanted, at(slots, answer), at(distances, answer), listing, needs, work, room)
-            states[q] = hits if hits > 0 else -wanted
+        query, answer, state = at(queries, q * queries.shape[1]), at(answers, q * width), answers[q, width - 1]
+        wanted = -state if state else probes
+        scores = 0
+        while state <= 0:
+            scores = max(scores, view.listed + _SCORES_PER_LEAF * (min(wanted, tree.leaves) + 16))
+            if len(room) < 4 * scores:
+                room = np.empty(4 * scores, np.float32)
+            hits = _answer(view, query, k, wanted, answer, not view.group_slots, needs, work, room)
+            state = answer[width - 1] = hits if hits > 0 else -wanted
             if hits == _CRAMPED:
-                room = np.empty(2 * len(room), np.float32)
+                scores = len(room) // 2
             elif hits == _WIDER:
-                wanted *= 4
+                wanted *= _WIDENING
             elif hits <= 0:
                 left += 1
-                if 2 * needs[0, 0] >= needs[0, 1] > 0 or 2 * needs[1, 0] >= needs[1, 1] > 0 or needs.shape[1] == 2:
+                if not needs or 2 * lists.leaves > lists.most_leaves or 2 * lists.groups > lists.most_groups:
                     return left
                 break
     return left

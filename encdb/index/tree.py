@@ -66,8 +66,11 @@ class Tree:
     def beam(self) -> Beam:
         return self.pack()
 
-    def pack(self, leaves: np.ndarray | None = None) -> Beam:
-        """The tree ready for searching; with `leaves`, only those and the nodes above them."""
+    def pack(self, leaves: np.ndarray | None = None, handicaps: np.ndarray | float = 0) -> Beam:
+        """The tree ready for searching; with `leaves`, only those and the nodes above them.
+
+        `handicaps` are added to the nodes' scores, so that they are taken later.
+        """
         level = self.level
         if leaves is not None:
             level, nodes = np.full_like(level, -1), leaves
@@ -75,7 +78,7 @@ class Tree:
                 level[nodes] = self.level[nodes]
                 nodes = np.unique(self.parent[nodes])
                 nodes = nodes[nodes >= 0]
-        return Beam(self.parent, level, self.centroids, self.remote, self.margins)
+        return Beam(self.parent, level, self.centroids, self.remote, self.margins + handicaps)
 
     def at_level(self, level: int) -> np.ndarray:
         return np.flatnonzero(self.level == level).astype(np.int32)

@@ -191,6 +191,7 @@ class Environment:
         self._pins.clear()
         self._size = 0  # of the file, which only compaction makes smaller
         self._sound_until = 0.0
+        self._last: tuple[bytes | None, int, bytes | None] = None, 0, None
         if self._env is not None:
             self._env.close()
             self._env = None
@@ -300,14 +301,16 @@ class Environment:
                 raise _translated(error, self._folder) from None
 
     def get(self, key: bytes) -> bytes | None:
-        """One value. Every search passes here, so the usual case takes the shortest way."""
+        """One value. Every search asks for the same one, which is not read again until there has been a commit."""
         with self._mutex:
-            if monotonic() < self._sound_until:
+            if monotonic() < self._sound_until and key is self._last[0]:
                 try:
-                    return self._env.begin().get(key)  # type: ignore[union-attr]
+                    if self._env.begin().id() == self._last[1]:  # type: ignore[union-attr]
+                        return self._last[2]
                 except lmdb.Error:
                     pass  # `view` mends it, or says what is wrong
-            return self.view(lambda txn: txn.get(key))
+            self._last = self.view(lambda txn: (key, txn.id(), txn.get(key)))
+            return self._last[2]
 
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
         """Each key's latest value, or else one that a pin keeps."""
