@@ -13,7 +13,7 @@ MAX_METADATA_BYTES = 1 << 17  # 64 records share a block, which must stay within
 MAX_METADATA_DEPTH = 32
 MAX_K = 100_000
 MAX_PROBES = 1 << 24
-_SCALARS = {type(None), bool, float}
+SCALARS = {type(None), bool, float}
 
 
 def whole_number(value: Any, name: str, most: int | None = None, *, least: int = 1) -> int:
@@ -137,7 +137,7 @@ def plain_value(value: Any, where: str, *, most: int = MAX_METADATA_BYTES) -> An
             raise ValueError(f"{where} is larger than {most:,} bytes")
 
     def convert(item: Any, depth: int) -> Any:
-        if type(item) in _SCALARS:
+        if type(item) in SCALARS:
             return item
         if type(item) is str:
             spend(len(item))

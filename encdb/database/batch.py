@@ -10,20 +10,32 @@ import numpy as np
 
 from encdb.engine.images import write_image
 from encdb.engine.packing import pack
-from encdb.engine.records import Extras, Records, objects
+from encdb.engine.records import Extras, Records
 from encdb.engine.settings import Settings
 from encdb.engine.writes import Write
 from encdb.errors import ImageError
-from encdb.inputs import MAX_METADATA_BYTES, checked_codes, checked_vectors, per_row, plain_value
+from encdb.inputs import MAX_METADATA_BYTES, SCALARS, checked_codes, checked_vectors, per_row, plain_value
 
 if TYPE_CHECKING:
     from encdb.extractors import Extractor
 
 
+def _small_and_flat(metadata: Any) -> bool:
+    """Whether it is the usual kind, which needs no converting and is within every limit."""
+    if type(metadata) is not dict or not 0 < len(metadata) <= 32:
+        return False
+    for name, value in metadata.items():
+        kind = type(value)
+        small = len(value) <= 512 if kind is str else abs(value) < 2**63 if kind is int else kind in SCALARS
+        if not (small and type(name) is str and len(name) <= 256):
+            return False
+    return True
+
+
 def checked_metadata(metadata: Any, count: int) -> list[dict[str, Any] | None]:
     checked = per_row(metadata, count, "metadata")
     for row, each in enumerate(checked if metadata is not None else ()):
-        if each is None:
+        if each is None or _small_and_flat(each):
             continue
         if not isinstance(each, Mapping):
             raise TypeError(f"row {row}: metadata must be a dict, not {type(each).__name__}")
@@ -104,5 +116,5 @@ class Incoming:
             for row, source in enumerate(self._images)
         ]
         parts = (each or [None] * count for each in (self._metadata, images, self._codes))
-        extras = objects([Extras(*each).to_bytes() for each in zip(*parts, strict=True)])
+        extras = Extras.pack_each(zip(*parts, strict=True))
         return Records(self.ids, self._vectors, extras), len(images) - images.count(None)

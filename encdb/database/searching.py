@@ -172,7 +172,9 @@ class Searching(Reading):
             return self._search_like(like, k, where, probes, exact, limit)
         if type(query) is not Trapdoor:
             return self._retried(
-                lambda: self.search(self.trapdoor(query), k, where=where, probes=probes, exact=exact, max_distance=limit)
+                lambda: self.search(
+                    self.trapdoor(query), k, where=where, probes=probes, exact=exact, max_distance=limit
+                )
             )
         found = self._owner.read_eagerly(self._find, query, k, probes, exact, parse_filter(where), 1)
         return Batch(self._owner, found.within(None if limit is None else _checked_distance(limit)))[0]

@@ -207,6 +207,10 @@ class RowCache:
         """For parts of `rows` that fit in the cache: their positions, an arena, and their slots in it."""
         groups, offsets = np.divmod(rows, self.group_rows)
         arena, slots = self.filled
+        if len(rows) == 1 and slots[groups[0]] < 0:
+            del arena
+            with self._table.blocks.lock:
+                arena, slots = self.load(groups)
         if (firsts := slots[groups]).min(initial=0) >= 0:
             yield slice(None), arena, firsts + offsets
             return

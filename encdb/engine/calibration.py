@@ -40,7 +40,7 @@ class Calibration:
         self._width = max(256, 3 * _MARGIN * probes // 2)
         lists = self._plain.short_lists(self._queries, 2 * CALIBRATED_K, self._width)
         self._truth = {k: {} for k in RECALLS}
-        step = max(1, (1 << 24) // (len(lists[0]) * self._queries.shape[1]))
+        step = max(1, (1 << 22) // (len(lists[0]) * self._queries.shape[1]))
         for first in range(0, len(lists), step):
             chunk = lists[first : first + step]
             sizes = np.array([len(rows) for rows in chunk])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,19 +15,20 @@ if TYPE_CHECKING:
     from encdb.engine.keyed import KeyedSnapshot
 
 _ABSENT = object()
+_NOTHING: dict[str, Any] = {}
 _MISSING, _NUMBER, _TEXT, _OTHER = range(4)
 _EXACT_INTEGERS = 2**53
 _PLUS_ONE = bytes([*range(1, 256), 0])
 
 
-def _lookup(metadata: Any, field: str) -> Any:
+def _lookup(metadata: Any, field: str, default: Any) -> Any:
     """A field by its name or, failing that, as a dotted path into nested dicts."""
     if not isinstance(metadata, dict):
-        return _ABSENT
+        return default
     if field in metadata or "." not in field:
-        return metadata.get(field, _ABSENT)
+        return metadata.get(field, default)
     head, _, rest = field.partition(".")
-    return _lookup(metadata.get(head), rest)
+    return _lookup(metadata.get(head), rest, default)
 
 
 def _canonical(value: Any) -> Any:
@@ -77,16 +79,17 @@ class Column:
         for part, found in snapshot.scan(rows, vectors=False):
             extras = found.extras.tolist()
             joined = b"".join([b"\xdd", len(extras).to_bytes(4), *[each or b"\x91\xc0" for each in extras]])
-            metadata = [each[0] for each in unpack(joined)]  # one msgpack array of them all
+            metadata = [each[0] or _NOTHING for each in unpack(joined)]  # one msgpack array of them all
             for field, column in fresh.items():
-                column._fill(part, [_lookup(each, field) for each in metadata])
+                lookup = _lookup if "." in field else dict.get
+                column._fill(part, list(map(lookup, metadata, repeat(field), repeat(_ABSENT))))
         return current | fresh
 
     def _code(self, value: Any) -> int:
         return self._dictionary.setdefault(_entry(value), len(self._dictionary))
 
     def _fill(self, rows: np.ndarray, values: list[Any]) -> None:
-        kinds = np.array([_KINDS.get(type(value), _OTHER) for value in values], np.uint8)
+        kinds = np.frombuffer(bytes(map(_KINDS.get, map(type, values), repeat(_OTHER))), np.uint8)
         self._kinds[rows], self._codes[rows] = kinds, 0
         boxed, numeric, coded = records.objects(values), kinds == _NUMBER, kinds >= _TEXT
         self._numbers[rows[numeric]] = numbers = boxed[numeric].astype(np.float64)

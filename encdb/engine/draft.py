@@ -23,12 +23,14 @@ from encdb.engine.root import State, seal_root
 from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
+from encdb.index.jit import parallel
 from encdb.index.search import DEFAULT_TAPER, PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property
 
 SAMPLE_ROWS = 1024
+_OVERLAPPED_ROWS = 256
 
 Reader = Callable[[np.ndarray], Records]
 """Gives the records at some positions of a batch."""
@@ -169,10 +171,21 @@ class Draft:
         rows = self._heap.allocate(count, self.shared["count"])
         values = np.concatenate([rows.astype("<u4")[:, None], fingerprints[:, 1:].view("<u4")], axis=1)
         self.tables["ids"] = self.tables["ids"].put(keys, values)
-        self._heap.store(rows, batch, self.protector)
         self._added.append((rows, batch.take))
-        codes = self.protector.codes(batch, fingerprints) if self.protector else np.empty((count, 0), np.uint8)
-        self.indexer.add(rows, batch.vectors, codes, self.shared["count"] + count, homes)
+        protector, indexer = self.protector, self.indexer
+
+        def store() -> None:
+            self._heap.store(rows, batch, protector)
+
+        def index() -> None:
+            codes = protector.codes(batch, fingerprints) if protector else np.empty((count, 0), np.uint8)
+            indexer.add(rows, batch.vectors, codes, self.shared["count"] + count, homes)
+
+        if count < _OVERLAPPED_ROWS:
+            store()
+            index()
+        else:  # they change different tables, and only the first writes blocks
+            parallel(lambda step: step(), (store, index))
         self._added[-1] = rows, read or batch.take
         self.private["ids"] = "str" if batch.ids.dtype == object else "int"
         self.private["unreviewed"] += count

@@ -1,14 +1,20 @@
 """msgpack as the format uses it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
 import numpy as np
 
 
-def pack(value: Any) -> bytes:
+def packer() -> Callable[[Any], bytes]:
+    """`pack`, quicker for many values, and for one thread."""
     # File names that are not UTF-8 reach Python with lone surrogates, and must come back the same.
-    return msgpack.packb(value, unicode_errors="surrogatepass")
+    return msgpack.Packer(unicode_errors="surrogatepass").pack
+
+
+def pack(value: Any) -> bytes:
+    return packer()(value)
 
 
 def unpack(data: bytes | memoryview) -> Any:

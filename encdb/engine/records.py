@@ -5,14 +5,14 @@ of ciphertexts. The `groups` table names those, with a bit for each row that is 
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from encdb.crypto.keys import Keyring
 from encdb.engine.blocks import Blocks, split_names
-from encdb.engine.packing import pack, unpack
+from encdb.engine.packing import pack, packer, unpack
 from encdb.errors import IntegrityError
 from encdb.storage.base import NAME_BYTES
 
@@ -45,7 +45,14 @@ class Extras(NamedTuple):
         return cls() if data is None else cls(*unpack(data))
 
     def to_bytes(self) -> bytes | None:
-        return pack(tuple(self)) if any(self) else None
+        packed: bytes | None = self.pack_each([self])[0]
+        return packed
+
+    @staticmethod
+    def pack_each(rows: Iterable[tuple[Any, ...]]) -> np.ndarray:
+        """`to_bytes` of each tuple of fields."""
+        pack = packer()
+        return objects([pack(fields) if any(fields) else None for fields in rows])
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:
@@ -98,7 +105,7 @@ def seal_envelopes(blocks: Blocks, records: Records) -> list[bytes]:
     def plain(head: bytes, vector: np.ndarray) -> bytes:
         return len(head).to_bytes(4, "little") + head + bytes(-len(head) % _ENVELOPE_STEP) + vector.tobytes()
 
-    heads = map(pack, zip(records.ids.tolist(), records.extras.tolist(), strict=True))
+    heads = map(packer(), zip(records.ids.tolist(), records.extras.tolist(), strict=True))
     return blocks.sealers["record"].seal_each(map(plain, heads, records.vectors))
 
 

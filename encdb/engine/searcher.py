@@ -198,7 +198,11 @@ class Searcher:
         if arena is None or search(view.address, query, k, probes, answers, 0):
             return None
         slots, extras = answers[0, :k], arena.extras
-        return arena.ids[slots].tolist(), np.frombuffer(answers, _FLOAT64, k, 8 * k), extras if extras is None else extras[slots]
+        return (
+            arena.ids[slots].tolist(),
+            np.frombuffer(answers, _FLOAT64, k, 8 * k),
+            extras if extras is None else extras[slots],
+        )
 
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""

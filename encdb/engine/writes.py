@@ -11,6 +11,7 @@ from encdb.engine import images, records
 from encdb.engine.blocks import Blocks, BlockWriter
 from encdb.engine.calibration import EXACT_ROWS
 from encdb.engine.draft import SAMPLE_ROWS, Draft, fit_space, review_due, sample_of
+from encdb.engine.indexer import Upkeep
 from encdb.engine.keyed import ID_KEY, KeyedSnapshot, find_rows
 from encdb.engine.records import Extras, Records
 from encdb.engine.root import DATABASE_ID_BYTES
@@ -139,6 +140,9 @@ class Write:
             refit = base.count <= EXACT_ROWS or draft.settings != base.settings
             nothing = np.empty((0, base.settings.dim), np.float32)
             self._copy(draft, rows, self._space_for(rows, nothing) if refit else None, change)
+            if not refit:  # the same rows in the same leaves
+                draft.private |= {name: base.private[name] for name in ("probes", "unreviewed")}
+                draft.shared["probes"], draft.indexer.upkeep = base.shared["probes"], Upkeep(**base.private["upkeep"])
         return draft.commit(fold=True)
 
     def purge(self) -> KeyedSnapshot:
