@@ -62,9 +62,9 @@ HYBRID_VARIANTS: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
 BRIEF = {"device": "cpu", "size": 64, "batch_size": 32}
 CPU_RUNS = {
     "vit-cpu": Run(VIT, {"device": "cpu"}, VIT_PAPER[8]),
-    **{f"vit-{g * g}-cpu": Run(VIT, {"device": "cpu", "grid": g, "epochs": 6}, VIT_PAPER[g]) for g in VIT_PAPER},
+    **{f"vit-{g * g}-cpu": Run(VIT, {"device": "cpu", "grid": g, "epochs": 16}, VIT_PAPER[g]) for g in VIT_PAPER},
     "hybrid-cpu": Run(HYBRID, BRIEF | {"epochs": 6}, HYBRID_VARIANTS["hybrid"][1]),
-    **{f"{n}-1k": Run(HYBRID, BRIEF | {"epochs": 4} | v[0], photos="corel1k") for n, v in HYBRID_VARIANTS.items()},
+    **{f"{n}-1k": Run(HYBRID, BRIEF | {"epochs": 8} | v[0], photos="corel1k") for n, v in HYBRID_VARIANTS.items()},
 }
 GPU_RUNS = {
     **{f"vit-{g * g}": Run(VIT, {"grid": g}, VIT_PAPER.get(g, ())) for g in (*VIT_PAPER, 32)},

@@ -50,7 +50,7 @@ def reindex(location: str, key_file: Path | None, extractor: str | None, model: 
 @options.key_option
 @labels_option
 @click.option("--epochs", type=POSITIVE, metavar="N", help="Passes over the photos.")
-@click.option("--batch-size", type=POSITIVE, metavar="N", help="Default: 128.")
+@click.option("--batch-size", type=POSITIVE, metavar="N", help="Default: 64.")
 @seed_option
 @click.option("--device", help="cpu, cuda or mps. Default: the best present.")
 @click.option("--backbone", help="A timm name, or for vit-eir 'small'.")

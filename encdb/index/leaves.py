@@ -9,7 +9,7 @@ from encdb.index.codes import LANES, TERM_BYTES, refine, scan, tabulate
 from encdb.index.jit import routine
 from encdb.index.layout import LINE
 from encdb.index.rerank import PREFETCH_BYTES
-from encdb.index.simd import at, count_bits, load, pointer, prefetch_once, record, retype, store
+from encdb.index.simd import at, count_bits, load, pointer, prefetch, record, retype, store
 from encdb.index.space import COSINE, IP
 
 
@@ -34,6 +34,7 @@ def list_slabs(view: Any, leaves: Any, count: int, slabs: Any) -> int:
         for i in range(max(size, 6)):  # most leaves have fewer, so that the loop's length is predictable
             slabs[2 * (read + i)], slabs[2 * (read + i) + 1] = first + i, n
         read += size
+        prefetch(pointer(view.slabs, uint8), first * LANES * (TERM_BYTES + view.bits // 8))  # finds its page
     return read
 
 
@@ -45,15 +46,15 @@ def scan_leaves(view: Any, coded: Any, leaves: Any, bases: Any, slabs: Any, read
     ahead = PREFETCH_BYTES // size + 1
     for i in range(min(ahead, read)):
         for j in range(0, size, LINE):
-            prefetch_once(stored, slabs[2 * i] * size + j)
+            prefetch(stored, slabs[2 * i] * size + j)
     common_tables, own_tables = retype(at(work, bits), uint8), retype(at(work, 3 * bits), uint8)
     common = own = tabulate(coded, bits, common_tables)
     shifted_for = -1
     for i in range(read):
         coming = at(stored, slabs[2 * min(i + ahead, read - 1)] * size)
         for j in range(0, size, 2 * LINE):
-            prefetch_once(coming, j)
-            prefetch_once(coming, j + LINE)
+            prefetch(coming, j)
+            prefetch(coming, j + LINE)
         place = slabs[2 * i + 1]
         (step, floor), tables = common, common_tables
         if _is_remote(view, leaves[place]):
@@ -92,7 +93,7 @@ def refine_list(
     for i in range(-ahead, count):
         coming = detail_of(view, slabs, found[min(i + ahead, count - 1)])
         for j in range(0, stride, LINE):
-            prefetch_once(coming, j)
+            prefetch(coming, j)
         if i < 0:
             continue
         (step, query_sum, _), chosen, leaf = form, query, leaves[slabs[2 * (found[i] >> 5) + 1]]
@@ -109,7 +110,7 @@ def finish_counts(view: Any, rest: Any, slabs: Any, found: Any, scores: Any, cou
     """Add to Hamming scores, at 4 a bit as the scan counts, the part of the codes that was not scanned."""
     ahead = PREFETCH_BYTES // 2 // view.detail_stride + 1
     for i in range(-ahead, count):
-        prefetch_once(detail_of(view, slabs, found[min(i + ahead, count - 1)]), 0)
+        prefetch(detail_of(view, slabs, found[min(i + ahead, count - 1)]), 0)
         if i >= 0:
             words, differing = retype(detail_of(view, slabs, found[i]), uint32), 0
             for j in range(view.unscanned // 32):

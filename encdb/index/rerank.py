@@ -8,7 +8,7 @@ from numba import float32, float64, int32, uint8
 from encdb.index.jit import kernel, routine, summation
 from encdb.index.layout import LINE, round_up
 from encdb.index.select import pad, rough_bound
-from encdb.index.simd import at, convert, load, pointer, prefetch_once, retype, splat, total
+from encdb.index.simd import at, convert, load, pointer, prefetch, retype, splat, total
 from encdb.index.space import COSINE, L2, METRICS
 
 PREFETCH_BYTES = 4096
@@ -39,7 +39,7 @@ def screen(view: Any, query: Any, slots: Any, count: int, k: int, lows: Any, hig
     middle, doubt, ahead = 128 * total(sums), _DOUBT * np.sqrt(total(squares)), PREFETCH_BYTES // stride + 1
     for i in range(-ahead, count):
         for j in range(0, stride, LINE):
-            prefetch_once(stored, slots[min(i + ahead, count - 1)] * stride + j)
+            prefetch(stored, slots[min(i + ahead, count - 1)] * stride + j)
         if i >= 0:
             sketch, sums = at(stored, slots[i] * stride), splat(0, float32, 16)
             for j in range(0, size, 16):
@@ -104,7 +104,7 @@ def rerank(view: Any, query: Any, size: int, slots: Any, count: int, k: int, dis
     for i in range(-ahead, count):
         if i + ahead < count:
             for j in range(0, size, LINE // 4):
-                prefetch_once(vectors, slots[i + ahead] * view.stride + j)
+                prefetch(vectors, slots[i + ahead] * view.stride + j)
         if i >= 0:
             distance = _measure(view.metric, query, at(vectors, slots[i] * view.stride), size, length)
             if distance < distances[0]:

@@ -17,7 +17,7 @@ from encdb.index.layout import structure
 from encdb.index.leaves import detail_of, finish_counts, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, screen, square
 from encdb.index.select import SLACK, gather, pad, rough_bound, trim
-from encdb.index.simd import at, pointer, record, retype
+from encdb.index.simd import at, pointer, prefetch, record, retype
 from encdb.index.space import COSINE, IP, project
 
 # Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
@@ -203,6 +203,8 @@ def _answer(
             _ask(view, needs, leaves, count, rows, short)
             return _MISSING
         found[i] += rows[i] - group * view.group_rows
+        if view.metric <= IP and not view.listed:  # finding a row's page takes longer than reading it
+            prefetch(pointer(view.vectors, float32), found[i] * view.stride)
     hits = min(k, short)
     if view.metric == PROTECTED and not view.listed:
         short = screen(view, point, found, short, hits, scores, values, retype(slabs, float32))

@@ -163,20 +163,13 @@ def retype(typing: Any, memory: Any, dtype: Any) -> Any:
     return result(memory, dtype), lambda c, builder, sig, args: builder.bitcast(args[0], c.get_value_type(result))
 
 
-def _prefetching(name: str, locality: int) -> Any:
-    def fetch(typing: Any, memory: Any, index: Any) -> Any:
-        def lower(context: Any, builder: Any, sig: Any, args: Any) -> None:
-            target = builder.bitcast(_element(context, builder, sig, args), I8.as_pointer())
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(locality), I32(1))
+@intrinsic
+def prefetch(typing: Any, memory: Any, index: Any) -> Any:
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        target = builder.bitcast(_element(context, builder, sig, args), I8.as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), target, I32(0), I32(3), I32(1))
 
-        return types.none(memory, index), lower
-
-    fetch.__name__ = fetch.__qualname__ = name
-    return intrinsic(fetch)
-
-
-# What is fetched for one use does not push the tree, or the interpreter, out of the CPU's cache.
-prefetch, prefetch_once = _prefetching("prefetch", 3), _prefetching("prefetch_once", 0)
+    return types.none(memory, index), lower
 
 
 @_operation

@@ -142,7 +142,7 @@ class VitEir(Scrambled):
     """Block scrambling, and a transformer over the histograms of `grid` x `grid` blocks in no order."""
 
     name = "vit-eir"
-    epochs = 40
+    epochs = 60
 
     def __init__(
         self, grid: int = 8, size: int = 160, dim: int = 128, backbone: str = "small", weights: str | None = None

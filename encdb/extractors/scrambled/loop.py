@@ -27,7 +27,7 @@ WARM_UP = 0.05  # Share of the steps.
 LABEL_SMOOTHING = 0.1
 SMALLEST_CROP = 0.7  # Share of each side.
 SPLICED = 0.5  # Share of the batches in which each example is part one photo and part another.
-SPLICED_FROM_EPOCHS = 20  # A shorter run has no time to overfit, and splicing only slows it.
+UNSPLICED_EPOCHS = 10  # The last ones, which fit whole photos. A run that short has no time to overfit.
 
 
 class Loop:
@@ -85,7 +85,8 @@ class Loop:
             for row, (top, left), (height, width) in zip(rows, corners, sides, strict=True)
         )
         inputs = np.stack([self.network.example(crop, self.run.client.encrypt, rng) for crop in crops])
-        cut = int(rng.integers(inputs.shape[1])) if rng.random() < SPLICED and self.epochs >= SPLICED_FROM_EPOCHS else 0
+        spliced = rng.random() < SPLICED and epoch < self.epochs - UNSPLICED_EPOCHS
+        cut = int(rng.integers(inputs.shape[1])) if spliced else 0
         inputs[:, :cut] = np.roll(inputs[:, :cut], 1, axis=0)
         return inputs, self.run.labels[rows], cut / inputs.shape[1]
 

@@ -21,8 +21,8 @@ with needs("vision", "a model of scrambled photos"):
     from torchvision.models.mobilenetv2 import InvertedResidual
 
 SMALL = "small"
-BINS = 64
-SMALL_VIT: dict[str, Any] = {"embed_dim": 128, "depth": 4, "num_heads": 4, "mlp_ratio": 2}
+LEVELS, BINS, QUANTILES, HUES = 256, 64, 16, 11
+SMALL_VIT: dict[str, Any] = {"embed_dim": 128, "depth": 3, "num_heads": 4, "mlp_ratio": 2}
 SMALL_DENSENET: dict[str, Any] = {"growth_rate": 16, "block_config": (2, 4, 4, 4)}
 TRAINING_BLOCKS_PER_GRID = 3
 COSINE_SCALE = 16
@@ -89,6 +89,33 @@ class Projection(nn.Sequential):
         return nn.functional.normalize(super().forward(features).float())
 
 
+class BlockFeatures(nn.Module):
+    """From a block's three histograms (..., 3, LEVELS): coarser ones, and the colours that they imply.
+
+    Scrambling parts a pixel's channels, but in a photo they rise and fall together, so that equal quantiles of the
+    three make about a colour that was there. Shares go in as square roots, so that a few full bins drown no others.
+    """
+
+    WIDTH = 3 * BINS + 4 * QUANTILES - 1 + HUES**2
+
+    def forward(self, shares: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(shares.device.type, enabled=False):
+            ranks = ((torch.arange(QUANTILES) + 0.5) / QUANTILES + 1e-5).to(shares)  # off the ties of whole counts
+            levels = torch.searchsorted(shares.cumsum(-1), ranks.expand(*shares.shape[:-1], -1).contiguous()).float()
+            (red, green, blue), light = levels.unbind(-2), levels.mean(-2)
+            chroma = torch.asinh(torch.stack([red - green, (red + green) / 2 - blue], -2) / 4)
+            near = (1 - (chroma[..., None] / 0.8 - torch.arange(HUES).to(shares) + HUES // 2).abs()).clamp(min=0)
+            colours = near[..., 0, :, :].mT @ near[..., 1, :, :] / QUANTILES
+            parts = [  # each scaled to about unit length
+                shares.unflatten(-1, (BINS, -1)).sum(-1).sqrt().flatten(-2),
+                chroma.flatten(-2) * 0.06,
+                (light - 128) / 640,
+                (light.diff() + 0.5).log() * 0.1,
+                colours.sqrt().flatten(-2) * 1.5,
+            ]
+        return torch.cat(parts, -1)
+
+
 class HistogramTransformer(Network):
     """With no position embedding, its result does not depend on the order of the blocks."""
 
@@ -96,28 +123,27 @@ class HistogramTransformer(Network):
         super().__init__(size, dim)
         vit = self._backbone(backbone, VisionTransformer, SMALL_VIT, pretrained)
         self.grid, width = grid, vit.embed_dim
-        self.embed = nn.Sequential(nn.Linear(3 * BINS, width), nn.LayerNorm(width))
+        self.embed = nn.Sequential(BlockFeatures(), nn.Linear(BlockFeatures.WIDTH, width), nn.LayerNorm(width))
         self.token = nn.Parameter(torch.zeros(1, 1, width)) if vit.cls_token is None else vit.cls_token
         self.blocks, self.norm = vit.blocks, vit.norm
         self.project = Projection(width, dim)
 
     def read(self, scrambled: np.ndarray) -> np.ndarray:
-        return self._tokens(block_histograms(uncolour(scrambled, self.grid), self.grid, BINS))
+        return self._shares(block_histograms(uncolour(scrambled, self.grid), self.grid, LEVELS))
 
     def example(self, plain: np.ndarray, encrypt: Encrypt, rng: np.random.Generator) -> np.ndarray:
         # The host's histograms are the plain blocks', so scrambling first would change nothing. Dropping most
         # blocks regularises, and cuts the work as much.
         kept = rng.permutation(self.grid**2)[: TRAINING_BLOCKS_PER_GRID * self.grid]
-        return self._tokens(block_histograms(plain, self.grid, BINS)[kept])
+        return self._shares(block_histograms(plain, self.grid, LEVELS)[kept])
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         sequence = torch.cat([self.token.expand(len(tokens), -1, -1), self.embed(tokens)], dim=1)
         return self.project(self.norm(self.blocks(sequence)[:, 0]))
 
     @staticmethod
-    def _tokens(counts: np.ndarray) -> np.ndarray:
-        """Square roots of shares, so that a few full bins do not drown the rest."""
-        return np.sqrt(counts.reshape(len(counts), -1).astype(np.float32) / np.float32(counts[0, 0].sum()))
+    def _shares(counts: np.ndarray) -> np.ndarray:
+        return counts.astype(np.float32) / np.float32(counts[0, 0].sum())
 
 
 class BitPlanes(nn.Module):

@@ -42,7 +42,7 @@ def train(
     preset: str,
     labels: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
-    batch_size: int = 128,
+    batch_size: int = 64,
     seed: int = 0,
     device: str | None = None,
     pretrained: str | os.PathLike[str] | None = None,
@@ -77,7 +77,7 @@ class Run:
     images: Sequence[ImageSource]
     labels: np.ndarray
     epochs: int | None = None
-    batch_size: int = 128
+    batch_size: int = 64
     seed: int = 0
     device: str | None = None
     pretrained: str = ""
