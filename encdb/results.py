@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 
 from encdb.engine.blocks import MissingBlockError
+from encdb.engine.found import Found
 from encdb.engine.images import ORIGINAL, THUMBNAIL, read_image
 from encdb.engine.records import Extras
-from encdb.engine.searcher import Found
 from encdb.errors import WrongKeyError
 from encdb.lazy import cached_property
 

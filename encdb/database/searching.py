@@ -12,9 +12,9 @@ from encdb.database.reading import Reading, Where, parse_filter
 from encdb.engine import hosted
 from encdb.engine.duplicates import find_duplicates
 from encdb.engine.filters import Filter
+from encdb.engine.found import Found
 from encdb.engine.keyed import KeyedSnapshot
 from encdb.engine.records import open_envelopes
-from encdb.engine.searcher import Found
 from encdb.errors import IntegrityError, TrapdoorError
 from encdb.index.rerank import exact_distances
 from encdb.index.space import first_invalid

@@ -18,6 +18,7 @@ from encdb.index import codes
 from encdb.index.jit import spans
 from encdb.index.layout import LINE, aligned, round_up
 from encdb.index.rerank import sketch_bytes, sketches
+from encdb.index.tree import Tree
 
 HEADROOM = 1.5  # how far an arena fills past the data's size, with what later writes replace
 _GROWTH = 4  # address space, not memory, that an arena of rows reserves for a growing database
@@ -46,14 +47,10 @@ class LeafArena:
 
 
 class LeafCache:
-    """One version's leaves.
+    """One version's leaves: the key holder's, or a host's. With `keep`, a mask, they hold only those rows."""
 
-    `bits` is the length of plain codes, and None for a host's. With `keep`, a mask, they hold only those rows.
-    """
-
-    def __init__(
-        self, table: Table, nodes: int, rows: int, budget: int, *, bits: int | None, keep: np.ndarray | None = None
-    ) -> None:
+    def __init__(self, table: Table, tree: Tree, rows: int, budget: int, keep: np.ndarray | None = None) -> None:
+        nodes, bits = len(tree.level), tree.centroids.shape[1] if table.kind == "leaves" else None
         self._table, self._hamming, self._keep = table, bits is None, keep
         self.code_bytes = codes.scanned_bytes(table.width) if bits is None else bits // 8
         detail = table.width - self.code_bytes - (0 if bits is None else codes.TERM_BYTES)

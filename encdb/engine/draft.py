@@ -23,8 +23,9 @@ from encdb.engine.root import State, seal_root
 from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
+from encdb.index.beam import DEFAULT_TAPER
 from encdb.index.jit import parallel
-from encdb.index.search import DEFAULT_TAPER, PROTECTED
+from encdb.index.search import PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property
@@ -203,7 +204,7 @@ class Draft:
         self.drop_images(rows)
         self.tables["ids"] = self.tables["ids"].remove(fingerprints[:, 0] & ID_KEY)
         self._heap.delete(rows)
-        self.indexer.remove(rows)
+        self.indexer.remove(rows, self.shared["count"] - len(rows))
         self.private["unreviewed"] += len(rows)
         self.private["deleted"] += len(rows)
         self.shared["count"] -= len(rows)
@@ -222,8 +223,7 @@ class Draft:
             return
 
         def searcher(kind: str, ranking: Ranking, of: Tree) -> Searcher:
-            budget, bits = self._cache_bytes // LEAF_SHARE, settings.width if kind == "leaves" else None
-            leaves = LeafCache(self.tables[kind], len(of.level), count, budget, bits=bits)
+            leaves = LeafCache(self.tables[kind], of, count, self._cache_bytes // LEAF_SHARE)
             return Searcher(ranking, lock, None, beam=of.beam, leaves=leaves, taper=DEFAULT_TAPER)
 
         run = self.tables["groups"].read()

@@ -60,7 +60,7 @@ class Indexer:
     def add(
         self, rows: np.ndarray, vectors: np.ndarray, codes: np.ndarray, count: int, homes: np.ndarray | None = None
     ) -> None:
-        """Index ascending rows, which bring the database to `count`."""
+        """Index rows, which bring the database to `count`."""
         sources, upkeep = addresses(vectors), self.upkeep
         if homes is not None:
             self._attach(rows, sources, codes, homes)
@@ -78,7 +78,8 @@ class Indexer:
         else:
             self._settle(rows, sources, codes, homes, count)
 
-    def remove(self, rows: np.ndarray) -> None:
+    def remove(self, rows: np.ndarray, count: int) -> None:
+        """Drop rows, which leaves the database with `count`."""
         homes = self._tables["homes"].get(rows)[0].view("<i4")[:, 0]
         leaves, sizes = self._detach(rows, homes)
         self._tables["homes"] = self._tables["homes"].remove(rows)
@@ -90,9 +91,7 @@ class Indexer:
             self._detach(rows, homes)
             self._prune(thin)
             if len(rows):
-                vectors = self._vectors(rows)
-                sources = addresses(vectors)
-                self._place(rows, sources, codes, split.route(self._space, self.tree, sources))
+                self.add(rows, self._vectors(rows), codes, count)
 
     def _place(self, rows: np.ndarray, sources: np.ndarray, codes: np.ndarray, homes: np.ndarray) -> bool:
         """Add rows to their leaves, and split every leaf that is then full. Returns whether any was."""

@@ -218,10 +218,7 @@ class KeyedSnapshot(Snapshot):
         handicaps = np.log(np.maximum(sizes, 1) / np.maximum(matches, 1)) * self.tree.margins * _HANDICAP
         handicaps = (handicaps * (self.settings.metric != "ip")).astype(np.float32)
         beam = self.tree.pack(np.flatnonzero(matches), handicaps)
-        budget = self.cache_bytes // (4 * _KEPT_FILTERS)
-        leaves = LeafCache(
-            self.tables["leaves"], len(self.tree.level), len(rows), budget, bits=self.settings.width, keep=mask
-        )
+        leaves = LeafCache(self.tables["leaves"], self.tree, len(rows), self.cache_bytes // (4 * _KEPT_FILTERS), mask)
         searcher = Searcher(index.ranking, self.blocks.lock, self.rows, beam=beam, leaves=leaves, handicaps=handicaps)
         return searcher, len(rows)
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from encdb.engine.cache import LeafCache, RowArena, RowCache
+from encdb.engine.found import Found
 from encdb.engine.locks import ForkSafeLock
 from encdb.index.beam import TREE, Beam
 from encdb.index.jit import cores, parallel, spans
+from encdb.index.kmeans import likeness_order
 from encdb.index.layout import Layout
 from encdb.index.search import NEEDS, VIEW, depth_for, search
 from encdb.index.space import Space
@@ -17,61 +19,11 @@ _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
+_ALIKE, _SHARING_PROBES = 64, 32
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 Answer = tuple[list[Any], np.ndarray, np.ndarray | None]
 """One query's ids, distances and extras."""
-
-
-class Found(NamedTuple):
-    """Each query's hits, nearest first. Past a query's count, its row holds nothing of meaning."""
-
-    ids: np.ndarray
-    extras: np.ndarray | None
-    distances: np.ndarray
-    counts: np.ndarray
-
-    @classmethod
-    def read(cls, arena: RowArena | None, answers: np.ndarray) -> "Found":
-        """From the kernel's answers."""
-        assert arena is not None
-        k = answers.shape[1] // 2
-        slots, distances = answers[:, :k], answers[:, k:-1].view(np.float64)
-        return cls(arena.ids[slots], None if arena.extras is None else arena.extras[slots], distances, answers[:, -1])
-
-    def select(self, queries: np.ndarray | slice) -> "Found":
-        extras = None if self.extras is None else self.extras[queries]
-        return Found(self.ids[queries], extras, self.distances[queries], self.counts[queries])
-
-    def reorder(self, order: np.ndarray) -> "Found":
-        """Each query's hits at the positions in its row of `order`."""
-        chosen = np.arange(len(order))[:, None], order
-        extras = None if self.extras is None else self.extras[chosen]
-        return Found(self.ids[chosen], extras, self.distances[chosen], np.minimum(self.counts, order.shape[1]))
-
-    def within(self, limit: float | None) -> "Found":
-        if limit is None:
-            return self
-        near = (self.distances <= limit) & (np.arange(self.ids.shape[1]) < self.counts[:, None])
-        return self.reorder((~near).argsort(axis=1, kind="stable"))._replace(counts=near.sum(axis=1))
-
-    @classmethod
-    def join(cls, parts: list["Found"], axis: int = 0) -> "Found":
-        """More queries (axis 0), or more hits for the same queries (1)."""
-        if len(parts) == 1:
-            return parts[0]
-        extras = None
-        if any(part.extras is not None for part in parts):
-            extras = np.concatenate(
-                [np.empty(p.ids.shape, object) if p.extras is None else p.extras for p in parts], axis
-            )
-        counts = [part.counts for part in parts]
-        return cls(
-            np.concatenate([part.ids for part in parts], axis),
-            extras,
-            np.concatenate([part.distances for part in parts], axis),
-            np.sum(counts, axis=0) if axis else np.concatenate(counts),
-        )
 
 
 class Ranking(NamedTuple):
@@ -142,6 +94,12 @@ class Searcher:
             )
             self._bound = bound = view, arena
         return bound
+
+    def traits(self, queries: np.ndarray) -> np.ndarray:
+        """Some values of each query, such that like queries have like ones."""
+        if self._ranking.space:
+            return queries[:, :128]
+        return np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1)
 
     def depth(self, k: int, probes: int) -> int:
         bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
@@ -245,8 +203,13 @@ class Plan(NamedTuple):
         count = len(queries)
         if searcher is None or not count:
             return Found(np.empty((count, 0), np.int64), None, np.empty((count, 0)), np.zeros(count, np.int64))
-        if threads == 1 or count < 16:
+        if count < 16:
             return searcher.search(queries, k, probes)
         threads = threads or cores()
-        parts = spans(count, max(8, -(-count // (4 * threads))))
-        return Found.join(parallel(lambda span: searcher.search(queries[span], k, probes), parts, threads))
+        parts = spans(count, max(8, -(-count // (4 * threads))) if threads > 1 else count)
+        if count < 4 * _ALIKE or probes < _SHARING_PROBES or isinstance(searcher, Scanner):
+            return Found.join(parallel(lambda span: searcher.search(queries[span], k, probes), parts, threads))
+        # Like queries scan the same leaves, which one then leaves in the CPU's cache for the next.
+        order = likeness_order(searcher.traits(queries), _ALIKE)
+        found = parallel(lambda span: searcher.search(queries[order[span]], k, probes), parts, threads)
+        return Found.join(found).select(order.argsort())

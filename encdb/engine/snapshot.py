@@ -11,7 +11,8 @@ from encdb.engine.packing import unpack
 from encdb.engine.root import State
 from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
-from encdb.index.search import DEFAULT_TAPER, FULL_TAPER, HAMMING, PROTECTED
+from encdb.index.beam import DEFAULT_TAPER, FULL_TAPER
+from encdb.index.search import HAMMING, PROTECTED
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property
 
@@ -97,8 +98,7 @@ class Snapshot:
         return tree
 
     def _leaf_cache(self, kind: str, tree: Tree) -> LeafCache:
-        budget, bits = self.cache_bytes // LEAF_SHARE, tree.centroids.shape[1] if kind == "leaves" else None
-        cache = LeafCache(self.tables[kind], len(tree.level), self.count, budget, bits=bits)
+        cache = LeafCache(self.tables[kind], tree, self.count, self.cache_bytes // LEAF_SHARE)
         self._inherit(kind, cache)
         return cache
 

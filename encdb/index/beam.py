@@ -38,6 +38,9 @@ _TERMS = 3
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
 _UNRESOLVED = 1 / 12
 _GROUPS_AHEAD = 4
+# Levels in which a search tapers. A default one keeps its whole beam above the leaves, and more leaves, since a few
+# rows lie far from their leaf's parent and every row is to find itself.
+DEFAULT_TAPER, FULL_TAPER = 1, 64
 _TAPER_BUDGET = 3.0  # for each node wanted; see `tapered_bound`
 _CLEARLY_NEARER = 0.9  # in squared distance
 
@@ -217,7 +220,9 @@ def descend(
         size, wanted = size * lanes, beam if level else probes
         pad(scores, size)
         if level < taper:
-            fewest = max(wanted // 4, min(wanted, 8 if level else 4))
+            fewest = max(
+                wanted // (4 if taper == DEFAULT_TAPER else 8), min(wanted // 4, 16), min(wanted, 8 if level else 4)
+            )
             bound = tapered_bound(scores, size, _TAPER_BUDGET * wanted, fewest, values)
         else:
             bound = rough_bound(scores, size, wanted, values)

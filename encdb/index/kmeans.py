@@ -55,6 +55,14 @@ def kmeans(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
     return centroids
 
 
+def likeness_order(points: np.ndarray, size: int) -> np.ndarray:
+    """An order in which like points come together, about `size` at a time. It is rough, and quick."""
+    points = np.pad(points, ((0, 0), (0, -points.shape[1] % 16))).astype(np.float32, copy=False)
+    centroids = points[:: max(size, len(points) // 64)].copy()
+    recentre(points, nearest(points, centroids), centroids)
+    return nearest(points, centroids).argsort(kind="stable")
+
+
 def partition(points_of: Points, rows: np.ndarray, size: int, fanout: int, seed: int = 0) -> list[np.ndarray]:
     """Divide rows into clusters of about `size`, at most `fanout` ways at a time."""
     k = max(2, round(len(rows) / size))

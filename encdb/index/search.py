@@ -10,7 +10,7 @@ import numpy as np
 from numba import float32, float64, int8, int32, int64, uint8, uint32
 from numba.extending import register_jitable
 
-from encdb.index.beam import TREE, descend, quantise, remeasure, work_size
+from encdb.index.beam import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
 from encdb.index.codes import LANES
 from encdb.index.jit import kernel, routine
 from encdb.index.layout import structure
@@ -35,9 +35,6 @@ VIEW = structure(
 # Two lists of int64, of leaves and of groups, each with its length and a limit that only the first query may pass.
 NEEDS = structure("leaves most_leaves leaf_list groups most_groups group_list")
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
-# Levels in which a search tapers. A default one keeps a wide beam above the leaves, since a few rows lie far from
-# their leaf's parent and every row is to find itself.
-DEFAULT_TAPER, FULL_TAPER = 1, 64
 _WIDENING = 4
 _SCORES_PER_LEAF = 208  # room is made for so many, and doubled if the leaves are larger
 

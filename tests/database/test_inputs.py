@@ -49,6 +49,7 @@ BAD_ROWS = {
     "not a string": {"metadata": with_row({1: 2}, NONE)},
     "holds a date": {"metadata": with_row({"a": datetime.date(2020, 1, 1)}, NONE)},
     "64 bits": {"metadata": with_row({"a": [2**64]}, NONE)},
+    "beyond 64": {"metadata": with_row({"a": -(2**63) - 1}, NONE)},
     "nested": {"metadata": with_row(nested(inputs.MAX_METADATA_DEPTH + 1), NONE)},
     "deep": {"metadata": with_row(containing_itself(), NONE)},
     "larger": {"metadata": with_row({"a": "é" * 70_000}, NONE)},

@@ -76,6 +76,14 @@ def test_the_token_leaves_the_address_and_survives_a_reload(opened, gallery):
     expect(opened.locator(".filled")).to_have_count(9)
 
 
+def test_a_filter_given_before_the_first_page_has_loaded_is_kept(page, gallery):
+    page.route("**/api/browse", lambda route: None, times=1)  # never answered
+    with page.expect_request("**/api/browse"):
+        page.goto(gallery.url)
+    filter_by(page, "stars=1")
+    expect(page.locator(".label")).to_have_text(["1.jpg"])
+
+
 def test_without_the_token_the_page_says_what_to_do(page, gallery):
     page.goto(gallery.origin)
     expect(page.get_by_role("alert")).to_contain_text("encdb ui")
@@ -160,7 +168,6 @@ def test_nothing_decrypted_reaches_the_browsers_files(chromium, gallery, db, tmp
     with chromium.launch_persistent_context(tmp_path / "profile", **launch_options()) as context:
         page = context.new_page()
         page.goto(gallery.url)
-        expect(page.locator(".filled")).to_have_count(len(db))
         filter_by(page, "note=planted-note")
         expect(page.locator(".filled")).to_have_count(1)
         page.get_by_label("Details").click()

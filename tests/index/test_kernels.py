@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from encdb.index import codes, select, split
 from encdb.index.beam import quantise
 from encdb.index.kmeans import nearest, partition
-from encdb.index.layout import addresses
-from encdb.index.rerank import exact_distances
-from encdb.index.simd import at
+from encdb.index.layout import Layout, addresses
+from encdb.index.rerank import exact_distances, screen, sketches
+from encdb.index.search import VIEW
+from encdb.index.simd import at, record
 from encdb.index.space import ROUNDS, Space, first_invalid, width_of
 from encdb.index.tree import Tree
 
@@ -154,3 +155,19 @@ def test_exact_distances(metric, scale):
     products, lengths = (left * right).sum(axis=1), np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1)
     expected = {"l2": np.linalg.norm(left - right, axis=1), "cosine": 1 - products / lengths, "ip": -products}[metric]
     np.testing.assert_allclose(exact_distances(metric, queries, rows, np.array([2, 3])), expected, rtol=1e-12)
+
+
+@numba.njit
+def screened(address, query, slots, k, work):
+    lows, highs, spare = at(work[0], 0), at(work[1], 0), at(work[2], 0)
+    return screen(record(address, VIEW), at(query, 0), at(slots, 0), len(slots), k, lows, highs, spare)
+
+
+@pytest.mark.parametrize(("offset", "most"), [(0, 30), (1e4, 300)], ids=["resolved", "past what bytes resolve"])
+def test_screening_keeps_the_largest_products(offset, most):
+    rows, query = normal(300, 144) + np.float32(offset) * normal(144, seed=2), normal(144, seed=1)
+    sketched, slots = sketches(rows), np.arange(300, dtype=np.int32)[::-1].copy()
+    view = Layout(VIEW, dim=144, sketches=sketched, sketch_stride=sketched.shape[1])
+    kept = slots[: screened(view.address, query, slots, 10, np.zeros((3, 300 + select.SLACK), np.float32))]
+    assert set((rows.astype(np.float64) @ query).argsort()[-10:]) <= set(kept)
+    assert len(kept) <= most

@@ -46,3 +46,17 @@ def test_more_probes_find_more(make_db):
     assert recalls == sorted(set(recalls))
     assert recalls[-1] > 0.995
     assert db.stats()["probes"] < db.stats()["leaves"]
+
+
+def test_a_large_batch_answers_each_query_as_a_single_search_does(make_db, scheme):
+    rows, _ = shaped("plain", np.random.default_rng(0))
+    db = make_db(dim=40, metric="l2", leaf_size=30, scheme=scheme)
+    db.insert(range(ROWS), rows, metadata=[{"row": row} for row in range(ROWS)])
+    trapdoors = db.trapdoors(rows[:300])
+    batch = db.search_many(trapdoors, probes=40)
+    assert batch.ids == [db.search(each, probes=40).ids for each in trapdoors]
+    assert [hits[0].metadata["row"] for hits in batch] == list(range(300))
+    if scheme != "sealed":
+        with encdb.Host(db.location) as host:
+            replies = host.search_many(trapdoors, probes=40)
+            assert replies.envelopes == [host.search(each, probes=40).envelopes[0] for each in trapdoors]

@@ -54,6 +54,7 @@ function describe({ view, request, name }, list) {
 /** Returns false if a later request overtook this one. */
 async function render(stop) {
   const turn = ++latest;
+  const typed = $("filter").value;
   document.body.ariaBusy = true;
   try {
     const list = await ask(stop.view, stop.request);
@@ -62,7 +63,7 @@ async function render(stop) {
     $("name").textContent = about.name;
     $("about").textContent = `${counted(about.count)} · ${about.scheme}`;
     $("choose").hidden = !about.photos;
-    $("filter").value = stop.request.filter;
+    if ($("filter").value === typed) $("filter").value = stop.request.filter; // or else the user is typing
     $("likeness").hidden = stop.view !== "duplicates" || about.metric !== "cosine";
     $("likeness").value = stop.request.max_distance ?? "";
     for (const view of ["browse", "duplicates"]) $(view).ariaCurrent = view === stop.view;
@@ -91,7 +92,7 @@ async function go(view, request = {}, name = "") {
 }
 
 function refine(changes = {}) {
-  const { view, request, name } = trail[place];
+  const { view, request, name } = trail[place] ?? { view: "browse" };
   return go(view, { ...request, ...changes }, name);
 }
 
@@ -146,7 +147,7 @@ $("filtering").onsubmit = guarded((event) => {
   event.preventDefault();
   return refine();
 });
-$("filter").oninput = guarded(() => !$("filter").value && trail[place].request.filter && refine());
+$("filter").oninput = guarded(() => !$("filter").value && trail[place]?.request.filter && refine());
 $("choose").onclick = () => $("file").click();
 $("file").onchange = guarded(() => searchBy($("file").files[0]).finally(() => ($("file").value = "")));
 $("similar").onclick = guarded(() => go("similar", { id: opened }));
