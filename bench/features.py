@@ -1,7 +1,8 @@
 """Every public operation, at two sizes ten times apart, through Python, HTTP and the CLI, each beside a floor.
 
-The floor keeps the same rows as one AES-GCM value each in bare LMDB, with no index. Every operation starts from a
-newly opened database, so its cache is cold.
+The floor keeps the same rows as one AES-GCM value each in bare LMDB, with no index; for `duplicates`, each row
+also searches one list of a plaintext FAISS IVF. Every operation starts from a newly opened database, so its cache is
+cold.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 import encdb
-from bench import datasets
+from bench import datasets, pictures
 from bench.loopback import Server
 from bench.race import seconds
 
@@ -79,10 +80,20 @@ def _floors(folder: Path, rows: np.ndarray, some: np.ndarray) -> Times:
         with tempfile.TemporaryFile(dir=folder) as file:
             each(lambda _, value: file.write((row := msgpack.unpackb(unseal(value)))[0] + json.dumps(row[1]).encode()))
 
+    def duplicates() -> None:
+        import faiss
+
+        each(lambda _, value: unseal(value))
+        index = faiss.index_factory(rows.shape[1], f"IVF{round(len(rows) ** 0.5)},Flat")
+        index.train(rows[::4])
+        index.add(rows)
+        index.search(rows, 2)
+
     with env:
         times = {"insert": seconds(put, range(len(rows))), "get": seconds(get)}
         times["iterate"] = seconds(each, lambda _, value: unseal(value))
         times["filter"] = seconds(each, lambda _, value: msgpack.unpackb(unseal(value))[1]["year"] < 2001)
+        times["duplicates"] = seconds(duplicates)
         times["check"] = seconds(each, lambda _, value: (hashlib.sha256(value), msgpack.unpackb(unseal(value))))
         times |= {"export": seconds(export), "backup": seconds(copy), "upsert": seconds(put, some.tolist())}
         return times | {"delete": seconds(delete), "compact": seconds(copy), "rotate": seconds(rotate)}
@@ -157,35 +168,6 @@ def _operations(rows: np.ndarray) -> dict[str, Times]:
         shutil.rmtree(top)
 
 
-def _pictures(data: Path) -> None:
-    from encdb import extractors
-    from encdb.crypto.perceptual import BlockScramble, HybridCipher
-
-    key, files = encdb.Key.generate(), [path.read_bytes() for path in sorted((data / "corel1k").glob("*.jpg"))[::12]]
-    print("\nms a photo                      8 photos   80 photos   floor: decoding")
-    floor = 1000 * seconds(lambda: [extractors.decode(each) for each in files]) / len(files)
-    for spec in ("dinov2", "timm:resnet18.a1_in1k", "fused", "vlad-sift", "vlad-orb"):
-        extractor = extractors.build(spec)
-        if not extractor.fitted:
-            extractor.fit(files[:40])
-        extractor.features(files[:2])
-        print(
-            f"{spec:30}",
-            *(f"{1000 * seconds(extractor.features, files[:n]) / n:10.1f}" for n in (8, 80)),
-            f"{floor:10.1f}",
-        )
-    print("\nms to encrypt                   0.1 Mpx      1 Mpx   floor at 1 Mpx: AES-GCM")
-    images = [np.random.default_rng(0).integers(256, size=(side, side, 3), dtype=np.uint8) for side in (316, 1000)]
-    blocks, hybrid, gcm = BlockScramble(key), HybridCipher(key), AESGCM(os.urandom(32))
-    floor = 1000 * min(seconds(gcm.encrypt, bytes(12), images[1].tobytes(), None) for _ in range(5))
-    for name, encrypt in (
-        ("BlockScramble", lambda pixels: blocks.encrypt(pixels, 1)),
-        ("HybridCipher", hybrid.encrypt),
-    ):
-        times = (1000 * min(seconds(encrypt, image) for _ in range(5)) for image in images)
-        print(f"{name:30}", *(f"{each:10.2f}" for each in times), f"{floor:10.2f}")
-
-
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench features", description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
@@ -199,11 +181,8 @@ def main(arguments: list[str]) -> None:
     print(f"seconds at {10 * options.rows:,} rows, and (growth) from {options.rows:,}; the CLI starts in", end=" ")
     print(f"{large['cli']['start']:.2f} s\n{'':12}" + "".join(f"{name:>16}" for name in large) + "  python / floor")
     for name, took in large["python"].items():
-        cells = [
-            f"{large[way][name]:.3f} ({large[way][name] / small[way][name]:4.1f})" if name in large[way] else ""
-            for way in large
-        ]
-        ratio = f"{took / large['floor'][name]:10.1f}" if name in large["floor"] else ""
+        cells = [f"{large[way][name]:.3f} ({large[way][name] / small[way][name]:4.1f})" for way in large]
+        ratio = f"{took / large['floor'][name]:10.1f}"
         print(f"{name:12}" + "".join(f"{cell:>16}" for cell in cells) + ratio, flush=True)
     if not options.no_pictures:
-        _pictures(options.data)
+        pictures.report(options.data)

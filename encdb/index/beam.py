@@ -220,9 +220,8 @@ def descend(
         size, wanted = size * lanes, beam if level else probes
         pad(scores, size)
         if level < taper:
-            fewest = max(
-                wanted // (4 if taper == DEFAULT_TAPER else 8), min(wanted // 4, 16), min(wanted, 8 if level else 4)
-            )
+            share = wanted // 4 if taper == DEFAULT_TAPER else max(wanted // 8, min(wanted // 4, 16))
+            fewest = max(share, min(wanted, 8 if level else 4))
             bound = tapered_bound(scores, size, _TAPER_BUDGET * wanted, fewest, values)
         else:
             bound = rough_bound(scores, size, wanted, values)
