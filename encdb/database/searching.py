@@ -151,9 +151,8 @@ class Searching(Reading):
             snapshot = owner.latest()
             last_k, last_probes, last_exact, last_where, searcher, count, leaves = snapshot.last_search
             if (
-                k == last_k
-                and probes == last_probes
-                and (type(k) is int and (probes is None or type(probes) is int))
+                (type(k) is int and k == last_k)
+                and (probes is last_probes or (type(probes) is int and probes == last_probes))
                 and exact is last_exact
                 and (last_where is None if where is None else Filter(where).key == last_where)
                 and (vectors := query.plain_for(snapshot.database, snapshot.dim)) is not None

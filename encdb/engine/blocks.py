@@ -1,6 +1,7 @@
 """Sealed blocks: reading them verified, and writing them into a transaction."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
 
 from encdb.crypto.sealing import OVERHEAD, Sealer
 from encdb.engine.locks import ForkSafeLock
@@ -58,8 +59,15 @@ class BlockWriter:
     def __init__(self, blocks: Blocks, transaction: Transaction) -> None:
         self.blocks, self.transaction = blocks, transaction
         self.dropped: list[bytes] = []
+        self._abandoned = False
+
+    def abandon(self) -> None:
+        """Stop another thread at its next block."""
+        self._abandoned = True
 
     def put(self, sealer: str | Sealer, *parts: bytes | memoryview) -> bytes:
+        if self._abandoned:
+            raise CancelledError
         block = (self.blocks.sealers[sealer] if isinstance(sealer, str) else sealer).seal(*parts)
         name = block_name(block)
         self.transaction.put(name, block)

@@ -24,7 +24,7 @@ from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
 from encdb.index.beam import DEFAULT_TAPER
-from encdb.index.jit import parallel
+from encdb.index.jit import beside
 from encdb.index.search import PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
@@ -185,8 +185,8 @@ class Draft:
         if count < _OVERLAPPED_ROWS:
             store()
             index()
-        else:  # they change different tables, and only the first writes blocks
-            parallel(lambda step: step(), (store, index))
+        else:  # they change different tables, and only `store` writes blocks
+            beside(index, store, self.writer.abandon)
         self._added[-1] = rows, read or batch.take
         self.private["ids"] = "str" if batch.ids.dtype == object else "int"
         self.private["unreviewed"] += count

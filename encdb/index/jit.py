@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -77,6 +77,22 @@ def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None
     for error in filter(None, errors):
         raise error
     return results
+
+
+def beside(work: Callable[[], None], background: Callable[[], None], hurry: Callable[[], None]) -> None:
+    """Run two steps at once. After an error or Ctrl-C, `hurry` must make the `background` one end soon."""
+    try:
+        helper = pool().submit(background)
+    except RuntimeError:  # the interpreter is shutting down
+        background()
+        return work()
+    try:
+        work()
+        helper.result()
+    except BaseException:
+        hurry()
+        wait([helper])
+        raise
 
 
 def spans(count: int, step: int) -> list[slice]:

@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import pytest
 
 import encdb
 from bench import faults
+from encdb.engine.blocks import BlockWriter
+from encdb.engine.indexer import Indexer
 from encdb.storage import local
 from encdb.storage.local import LocalStore
 from tests.processes import in_child
@@ -232,3 +235,27 @@ def test_a_truncated_or_overwritten_file_gives_an_error_and_no_signal(make_db, k
                     use()
 
     in_child(open_each)
+
+
+def test_an_interrupted_load_stops_the_thread_that_seals_its_records(make_db, monkeypatch):
+    db, sealing, interrupted, blocks = make_db(dim=256), threading.Event(), threading.Event(), []
+    put, abandon = BlockWriter.put, BlockWriter.abandon
+
+    def slow_put(writer, kind, *parts):
+        if kind == "records":
+            sealing.set()
+            assert interrupted.wait(30)
+            blocks.append(kind)
+        return put(writer, kind, *parts)
+
+    def interrupt(*arguments):
+        assert sealing.wait(30)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(BlockWriter, "put", slow_put)
+        patch.setattr(BlockWriter, "abandon", lambda writer: (abandon(writer), interrupted.set()))
+        patch.setattr(Indexer, "add", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            db.insert(range(1000), np.ones((1000, 256)))
+    assert (len(blocks), len(db)) == (1, 0)
