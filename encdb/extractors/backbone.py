@@ -16,6 +16,7 @@ with needs("vision", "this extractor"):
     import huggingface_hub
     import timm
     import torch
+    from timm.models.vision_transformer import Block, VisionTransformer
 
 _WEIGHTS_FILE = "model.safetensors"
 _loading = threading.Lock()
@@ -122,4 +123,7 @@ def _network(name: str, size: int, file: Path, fingerprint: str, device: torch.d
     # "classifier" is the projection into the embedding space.
     if not ("clip" in name and config.num_classes in (512, 640, 768, 1024, 1280)):
         network.reset_classifier(0)
+    if type(network) is VisionTransformer and network.global_pool == "token" and type(network.blocks[-1]) is Block:
+        # Only the class token is read, so the last MLP can pass over the patches.
+        network.blocks[-1].norm2.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
     return network.eval().to(device, dtype, memory_format=torch.channels_last)
