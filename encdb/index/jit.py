@@ -10,20 +10,30 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 T = TypeVar("T")
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
 
+class _Cache(FunctionCache):
+    """numba's own first imports its whole compiler, and SciPy with it, which is a third of a new process's time."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls."""
     # numba's cache watches only a function's own file. Naming it after all the sources makes it see its callees.
     function.__qualname__ += f"_{_SOURCES.hexdigest()[:12]}"
-    try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no cache folder is writable
-        return numba.njit(**_OPTIONS)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # no cache folder is writable
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 def routine(function: Callable[..., Any]) -> Any:
