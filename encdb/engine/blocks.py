@@ -1,5 +1,6 @@
 """Sealed blocks: reading them verified, and writing them into a transaction."""
 
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 
@@ -59,7 +60,7 @@ class BlockWriter:
     def __init__(self, blocks: Blocks, transaction: Transaction) -> None:
         self.blocks, self.transaction = blocks, transaction
         self.dropped: list[bytes] = []
-        self._abandoned = False
+        self._abandoned, self._turn = False, threading.Lock()
 
     def abandon(self) -> None:
         """Stop another thread at its next block."""
@@ -70,7 +71,8 @@ class BlockWriter:
             raise CancelledError
         block = (self.blocks.sealers[sealer] if isinstance(sealer, str) else sealer).seal(*parts)
         name = block_name(block)
-        self.transaction.put(name, block)
+        with self._turn:
+            self.transaction.put(name, block)
         return name
 
     def put_chunked(self, sealer: str | Sealer, data: bytes) -> bytes:

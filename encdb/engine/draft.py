@@ -23,6 +23,7 @@ from encdb.engine.root import State, seal_root
 from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
+from encdb.engine.table import Table
 from encdb.index.beam import DEFAULT_TAPER
 from encdb.index.jit import beside
 from encdb.index.search import PROTECTED
@@ -185,7 +186,7 @@ class Draft:
         if count < _OVERLAPPED_ROWS:
             store()
             index()
-        else:  # they change different tables, and only `store` writes blocks
+        else:  # they change different tables
             beside(index, store, self.writer.abandon)
         self._added[-1] = rows, read or batch.take
         self.private["ids"] = "str" if batch.ids.dtype == object else "int"
@@ -238,6 +239,20 @@ class Draft:
             queries = self.protector.queries(sample.vectors, self.protector.learned(sample.extras))
             self.shared["probes"] = calibration.probes(host, queries, count, host_before)
 
+    def _save_tables(self, fold: bool) -> dict[str, Table]:
+        tables = dict(self.tables)
+
+        def save(*kinds: str) -> None:
+            for kind in kinds:
+                tables[kind] = tables[kind].save(self.writer, fold=fold)
+
+        if sum(run.size for run in tables["leaves"].unsaved) < _OVERLAPPED_ROWS:
+            save(*tables)
+        else:  # the leaves take as long as the rest
+            rest = [kind for kind in tables if kind != "leaves"]
+            beside(lambda: save("leaves"), lambda: save(*rest), self.writer.abandon)
+        return tables
+
     def commit(self, *, fold: bool = False) -> KeyedSnapshot:
         shared, private, indexed = self.shared, self.private, "indexer" in vars(self)
         if indexed:
@@ -247,7 +262,7 @@ class Draft:
                 self._calibrate()
         shared["version"] += 1
         shared["groups"], private["cursor"] = self._heap.groups, self._heap.cursor
-        tables = {kind: table.save(self.writer, fold=fold) for kind, table in self.tables.items()}
+        tables = self._save_tables(fold)
         shared["tables"] = {kind: table.state for kind, table in tables.items() if kind in SHARED_TABLES}
         private["tables"] = {kind: table.state for kind, table in tables.items() if kind not in SHARED_TABLES}
         blocks = self.writer.blocks

@@ -15,7 +15,9 @@ from encdb.engine.table import Table
 from encdb.index.jit import spans
 
 MAX_ROWS = 1 << 31
-LEAST_FILL = 0.7  # below this, new rows take the numbers of deleted ones
+# Below this fill, new rows take the numbers of deleted ones. A small write holds out longer, since for it that means
+# reading a group and rewriting it whole.
+LEAST_FILL, LEAST_FILL_FOR_FEW = 0.7, 0.6
 _FLOATS_AT_ONCE = 1 << 17
 
 
@@ -54,21 +56,25 @@ class Heap:
         position, offset = (free & (free.sum(axis=1) >= least)[:, None] if least > 1 else free).nonzero()
         return np.asarray(groups[position] * self._size + offset)
 
+    def _reusable(self, count: int, end: int) -> np.ndarray:
+        """Up to `count` free rows, ascending, of the emptier groups below `end`, from the cursor on."""
+        parts, left, step = [], end, min(count, 1 << GROUP_PAGE_SHIFT)
+        while left and count:
+            groups = (self.cursor + np.arange(min(step, left))) % end
+            parts.append(self._free_rows(groups, max(1, self._size // 4))[:count])
+            count, left, step = count - len(parts[-1]), left - len(groups), min(8 * step, 1 << GROUP_PAGE_SHIFT)
+            self.cursor = int(groups[-1] + 1 if count else parts[-1][-1] // self._size) % end
+        return np.sort(np.concatenate(parts))
+
     def allocate(self, count: int, live: int) -> np.ndarray:
         """Ascending numbers for `count` new rows, in a database that has `live`."""
         reused = np.empty(0, np.int64)
         if self.groups and self.last is None:  # what this write has sealed cannot be read back, so is not filled
-            parts, last = [], self.groups - 1
-            wanted = min(count, int(LEAST_FILL * last * self._size) - live)
-            for _ in range(-(-last >> GROUP_PAGE_SHIFT) if wanted > 0 else 0):
-                groups = (self.cursor + np.arange(min(last, 1 << GROUP_PAGE_SHIFT))) % last
-                parts.append(self._free_rows(groups, max(1, self._size // 4)))
-                if sum(map(len, parts)) >= count:
-                    break
-                self.cursor = int(groups[-1] + 1) % last
-            reused = self._free_rows(np.array([last]), 1)
-            if parts:
-                reused = np.unique(np.concatenate([*parts, reused]))
+            last = self.groups - 1
+            if live < int((LEAST_FILL if count >= self._size else LEAST_FILL_FOR_FEW) * last * self._size):
+                reused = self._reusable(count, last)
+            if len(reused) < count:
+                reused = np.concatenate([reused, self._free_rows(np.array([last]), 1)])
         if len(reused) >= count:
             return reused[:count]
         fresh, first = count - len(reused), self.groups * self._size

@@ -10,15 +10,15 @@ from encdb.engine.run import counted, distinct
 from encdb.engine.settings import Settings
 from encdb.engine.table import Table
 from encdb.index import split
-from encdb.index.jit import spans
+from encdb.index.jit import parallel, spans
 from encdb.index.layout import addresses
 from encdb.index.space import Space
 from encdb.index.tree import Tree
 
 # Full leaves wait to be split together, until this share of the rows, or this many, have come since the last time.
-_WAITING_SHARE, _MOST_WAITING = 1 / 64, 8192
-_SWEEP = 4  # old rows routed again for each row that comes
-_SWEEP_FLOATS = 1 << 21
+_WAITING_SHARE, _MOST_WAITING = 1 / 64, 16_384
+_SWEEP = 6  # old rows routed again for each row that comes
+_SWEEP_FLOATS = 1 << 18
 
 
 @dataclass
@@ -119,13 +119,16 @@ class Indexer:
     def _reroute(self, stretches: np.ndarray) -> None:
         """Move the rows of some stretches that have a clearly nearer leaf."""
         run = self._tables["homes"].read(stretches)
-        rows, homes, strays = run.keys, run.values.view("<i4")[:, 0], []
-        for span in spans(len(rows), _SWEEP_FLOATS // self._settings.dim):
-            vectors = self._vectors(rows[span])
-            nearer = split.reroute(self._space, self.tree, addresses(vectors), homes[span])
-            moving = nearer != homes[span]
-            strays.append((rows[span][moving], vectors[moving], homes[span][moving], nearer[moving]))
-        rows, vectors, homes, nearer = map(np.concatenate, zip(*strays, strict=True))
+        space, beam = self._space, self.tree.beam
+
+        def strays(span: slice) -> tuple[np.ndarray, ...]:
+            rows, homes = run.keys[span], run.values[span].view("<i4")[:, 0]
+            vectors = self._vectors(rows)
+            nearer = split.reroute(beam, space.points(vectors), homes)
+            return tuple(each[nearer != homes] for each in (rows, vectors, homes, nearer))
+
+        found = parallel(strays, spans(run.size, max(256, _SWEEP_FLOATS // self._settings.dim)))
+        rows, vectors, homes, nearer = map(np.concatenate, zip(*found, strict=True))
         if len(rows):
             codes = np.empty((len(rows), 0), np.uint8)
             if self._settings.hosted:

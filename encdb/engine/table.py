@@ -193,14 +193,28 @@ class Table:
             return self
         run, log, entry_bytes = Run.merge([self._tail_run, *self.unsaved]), list(self.log), 9 + self.width
         logged = (run.size + sum(segment.size for segment in log)) * entry_bytes
-        if fold or logged > min(MOST_LOG_BYTES, max(LEAST_LOG_BYTES, self.base.entries * entry_bytes // 2)):
-            return self._fold(writer, Run.merge([*(segment.run for segment in log), run]))
+        limit = min(MOST_LOG_BYTES, max(LEAST_LOG_BYTES, self.base.entries * entry_bytes // 2))
+        if fold or logged > limit:
+            run = Run.merge([*(segment.run for segment in log), run])
+            scattered = self._scattered(run, 0 if fold else limit // 3 // entry_bytes)
+            folded = self._fold(writer, run.take(np.flatnonzero(~scattered)) if scattered.any() else run)
+            kept = [Segment.write(writer, self.kind, run.take(np.flatnonzero(scattered)))] if scattered.any() else []
+            return replace(folded, log=tuple(kept))
         runs = [run]
         while log and log[-1].size <= 3 * sum(each.size for each in runs):
             writer.drop(split_names(log[-1].names))
             runs.insert(0, log.pop().run)
         segment = Segment.write(writer, self.kind, Run.merge(runs))
         return replace(self, log=(*log, segment), tail={}, unsaved=())
+
+    def _scattered(self, run: Run, most: int) -> np.ndarray:
+        """Which entries stay in the log: up to `most`, of the pages that have too few to be worth rewriting."""
+        if self.base.shift > 32:  # hashes are spread evenly
+            return np.zeros(run.size, bool)
+        sizes = np.unique(run.keys >> self.base.shift, return_counts=True)[1]
+        order, staying = sizes.argsort(), np.zeros(len(sizes), bool)
+        staying[order[sizes[order].cumsum() <= most]] = True
+        return np.repeat(staying & (2 * sizes * self.base.directory.size < self.base.entries), sizes)
 
     def _fold(self, writer: BlockWriter, recent: Run) -> "Table":
         base, directory = self.base, self.base.directory.run

@@ -42,7 +42,7 @@ _GROUPS_AHEAD = 4
 # rows lie far from their leaf's parent and every row is to find itself.
 DEFAULT_TAPER, FULL_TAPER = 1, 64
 _TAPER_BUDGET = 3.0  # for each node wanted; see `tapered_bound`
-_CLEARLY_NEARER = 0.9  # in squared distance
+_CLEARLY_NEARER = 0.93  # in squared distance
 
 
 class Beam:
@@ -220,7 +220,7 @@ def descend(
         size, wanted = size * lanes, beam if level else probes
         pad(scores, size)
         if level < taper:
-            share = wanted // 4 if taper == DEFAULT_TAPER else max(wanted // 8, min(wanted // 4, 16))
+            share = wanted // 3 if taper == DEFAULT_TAPER else max(wanted // 8, min(wanted // 4, 16))
             fewest = max(share, min(wanted, 8 if level else 4))
             bound = tapered_bound(scores, size, _TAPER_BUDGET * wanted, fewest, values)
         else:

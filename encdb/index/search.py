@@ -16,7 +16,7 @@ from encdb.index.jit import kernel, routine
 from encdb.index.layout import structure
 from encdb.index.leaves import detail_of, finish_counts, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, screen, square
-from encdb.index.select import SLACK, gather, pad, rough_bound, trim
+from encdb.index.select import LARGEST, SLACK, count_within, gather, pad, rough_bound, trim
 from encdb.index.simd import at, pointer, prefetch, record, retype
 from encdb.index.space import COSINE, IP, project
 
@@ -36,6 +36,7 @@ VIEW = structure(
 NEEDS = structure("leaves most_leaves leaf_list groups most_groups group_list")
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
 _WIDENING = 4
+_BLUR, _MOST_BLURRED = 3.0, 256
 _SCORES_PER_LEAF = 208  # room is made for so many, and doubled if the leaves are larger
 
 
@@ -160,8 +161,9 @@ def _answer(
         count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
         if view.metric == IP:
             remeasure(view.tree, point, leaves, bases, count)
-        size = 0
+        size, nearest = 0, LARGEST
         for n in range(count):
+            nearest = min(nearest, bases[n])
             if leaf_spans[2 * leaves[n]] < 0:
                 _ask(view, needs, leaves, count, rows, short)
                 return _MISSING
@@ -175,13 +177,16 @@ def _answer(
         depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
         wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
         pad(scores, read * LANES)
-        bound = rough_bound(scores, read * LANES, wanted, values)
-        short = gather(scores, read * LANES, bound, 2 * wanted if refined else wanted, values, found)
+        # Codes cannot tell apart rows that lie within their error of the query, such as near copies: all go on.
+        blur = float32(_BLUR * nearest / bits**0.5 if pull and not listing else -np.inf)
+        bound, most = rough_bound(scores, read * LANES, wanted, values), 2 * wanted if refined else wanted
+        short = gather(scores, read * LANES, max(bound, blur), most + _MOST_BLURRED * (blur > bound), values, found)
         if plain:
             refine_list(view, point, bytewise, form, leaves, slabs, found, values, short, spare)
         elif refined:
             finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
-        short = trim(values, found, short, depth)
+        pad(values, short)
+        short = trim(values, found, short, min(max(depth, count_within(values, short, blur)), depth + _MOST_BLURRED))
         if view.handicaps and more:
             pad(values, short)
             if _too_narrow(view, bases, count, slabs, found, values, short, rough_bound(values, short, k, scores)):

@@ -37,7 +37,7 @@ def pad(scores: Any, size: int) -> None:
 
 
 @routine
-def _count(values: Any, size: int, bound: float) -> int:
+def count_within(values: Any, size: int, bound: float) -> int:
     counts = splat(0, int32, 16)
     for i in range(0, size, 16):
         counts = tally(counts, load(values, i, 16), bound)
@@ -63,7 +63,7 @@ def _threshold(values: Any, size: int, wanted: int, most: int) -> float:
     while low < high:
         middle = (low + high) >> 1
         bound = view(int32(middle ^ (middle >> 31 & 0x7FFFFFFF)), float32)
-        count = _count(values, size, bound)
+        count = count_within(values, size, bound)
         if (wanted <= count) & (count <= most):
             return bound
         over = -int64(count > wanted)
@@ -97,10 +97,10 @@ def tapered_bound(scores: Any, size: int, budget: float, fewest: int, values: An
     ratio, step = float32(1), float32(1)
     for _ in range(8):
         trial = ratio + step
-        ratio += step * float32(_count(scores, size, nearest * trial) * (trial * trial) ** 2 <= budget)
+        ratio += step * float32(count_within(scores, size, nearest * trial) * (trial * trial) ** 2 <= budget)
         step *= float32(0.5)
     bound = nearest * (ratio + step + step)
-    return bound if _count(scores, size, bound) >= fewest else rough_bound(scores, size, fewest, values)
+    return bound if count_within(scores, size, bound) >= fewest else rough_bound(scores, size, fewest, values)
 
 
 @routine

@@ -3,8 +3,9 @@
 import numpy as np
 
 from encdb.index import codes
+from encdb.index.beam import Beam
 from encdb.index.jit import parallel, spans
-from encdb.index.kmeans import CHUNK_FLOATS, groups_of, partition, reassign
+from encdb.index.kmeans import CHUNK_FLOATS, groups_of, partition, reassign, recentre
 from encdb.index.space import Space
 from encdb.index.tree import Tree
 
@@ -21,18 +22,12 @@ def route(space: Space, tree: Tree, sources: np.ndarray) -> np.ndarray:
     return np.concatenate([tree.beam.nearest(space.points_at(sources[s]), 1, ROUTING_BEAM)[:, 0] for s in chunks])
 
 
-def reroute(space: Space, tree: Tree, sources: np.ndarray, homes: np.ndarray) -> np.ndarray:
-    """Each row's home, or a clearly nearer leaf. A glance suffices: a row that searches would miss has many such."""
-    beam = tree.beam
-
-    def look(span: slice) -> np.ndarray:
-        points = space.points_at(sources[span])
-        leaves = beam.better(points, homes[span], GLANCING_BEAM)
-        moving = leaves != homes[span]
-        leaves[moving] = beam.better(points[moving], homes[span][moving], ROUTING_BEAM)
-        return leaves
-
-    return np.concatenate(parallel(look, spans(len(sources), CHUNK_FLOATS // 4 // space.width)))
+def reroute(beam: Beam, points: np.ndarray, homes: np.ndarray) -> np.ndarray:
+    """Each point's home, or a clearly nearer leaf. A glance suffices: a row that searches would miss has many such."""
+    leaves = beam.better(points, homes, GLANCING_BEAM)
+    moving = leaves != homes
+    leaves[moving] = beam.better(points[moving], homes[moving], ROUTING_BEAM)
+    return leaves
 
 
 def encode(space: Space, tree: Tree, sources: np.ndarray, leaves: np.ndarray) -> np.ndarray:
@@ -59,23 +54,30 @@ def split(
     def points_of(rows: np.ndarray) -> np.ndarray:
         return space.points_at(sources[rows])
 
-    def describe(rows: np.ndarray) -> tuple[np.ndarray, bool, float]:
-        points = points_of(rows)
-        centroid = points.mean(axis=0, dtype=np.float64).astype(np.float32)
-        points -= centroid
-        spread = np.sort(np.einsum("ij,ij->i", points, points))[len(rows) // 2]
-        return centroid, bool(centroid @ centroid > REMOTE**2 * spread), MARGIN * spread
+    def describe(span: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The centroids of some pieces, and their rows' median squared distances from them."""
+        sizes = np.array([len(piece) for piece in pieces[span]])
+        points, labels = (
+            points_of(np.concatenate(pieces[span])),
+            np.repeat(np.arange(len(sizes), dtype=np.int32), sizes),
+        )
+        means = np.zeros((len(sizes), space.width), np.float32)
+        recentre(points, labels, means)
+        points -= means[labels]
+        squares = np.einsum("ij,ij->i", points, points)
+        return means, squares[np.lexsort((squares, labels))][sizes.cumsum() - (sizes + 1) // 2]
 
     families = groups_of(homes)
-    divided = parallel(lambda rows: partition(points_of, rows, size, 256), families, 1 if len(families) < 64 else None)
+    divided = parallel(lambda rows: partition(points_of, rows, size, 256), families, 1 if len(families) < 8 else None)
     pieces = [piece for family in divided for piece in family]
-    centroids, remote, margins = zip(*map(describe, pieces), strict=True)
+    described = parallel(describe, spans(len(pieces), max(1, CHUNK_FLOATS // 4 // (size * space.width))))
+    centroids, spreads = map(np.concatenate, zip(*described, strict=True))
 
     tree, homes = tree.copy(), homes.copy()
     touched = tree.parent[full]
     tree.remove(full)
-    fresh = tree.add(np.stack(centroids))
-    tree.remote[fresh], tree.margins[fresh] = remote, margins
+    fresh = tree.add(centroids)
+    tree.remote[fresh], tree.margins[fresh] = np.square(centroids).sum(axis=1) > REMOTE**2 * spreads, MARGIN * spreads
     homes[np.concatenate(pieces)] = np.repeat(fresh, [len(piece) for piece in pieces])
     if regroup:
         tree.regroup()

@@ -60,3 +60,13 @@ def test_a_large_batch_answers_each_query_as_a_single_search_does(make_db, schem
         with encdb.Host(db.location) as host:
             replies = host.search_many(trapdoors, probes=40)
             assert replies.envelopes == [host.search(each, probes=40).envelopes[0] for each in trapdoors]
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_each_of_many_near_copies_finds_itself(make_db, metric):
+    rng = np.random.default_rng(0)
+    rows, _ = shaped("plain", rng)
+    rows[:400] = np.repeat(rows[:10], 40, axis=0) + 0.01 * rng.normal(size=(400, 40))
+    db = make_db(dim=40, metric=metric)
+    db.insert(range(ROWS), rows)
+    assert db.search_many(rows[:400], k=1).ids == [[row] for row in range(400)]
