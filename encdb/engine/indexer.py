@@ -18,7 +18,8 @@ from encdb.index.tree import Tree
 # Full leaves wait to be split together, until this share of the rows, or this many, have come since the last time.
 _WAITING_SHARE, _MOST_WAITING = 1 / 64, 16_384
 _SWEEP = 6  # old rows routed again for each row that comes
-_SWEEP_FLOATS = 1 << 18
+_LEAST_SWEEP_FLOATS = 1 << 21  # so that a small database is swept whole
+_FLOATS_AT_ONCE = 1 << 18
 
 
 @dataclass
@@ -110,7 +111,8 @@ class Indexer:
         upkeep = self.upkeep
         if self._place(rows, sources, codes, homes) and upkeep.owed:
             stretches = self._tables["homes"].pages()
-            wanted = min(len(stretches), -(-_SWEEP * upkeep.owed * len(stretches) // count))
+            due = max(_SWEEP * upkeep.owed, _LEAST_SWEEP_FLOATS // self._settings.dim)
+            wanted = -(-due * len(stretches) // count)
             old = np.roll(stretches, -stretches.searchsorted(upkeep.swept))[:wanted]
             self._reroute(np.union1d(np.array(upkeep.recent, np.int64), old))
             upkeep.owed, upkeep.swept = 0, int(old[-1]) + 1
@@ -127,7 +129,7 @@ class Indexer:
             nearer = split.reroute(beam, space.points(vectors), homes)
             return tuple(each[nearer != homes] for each in (rows, vectors, homes, nearer))
 
-        found = parallel(strays, spans(run.size, max(256, _SWEEP_FLOATS // self._settings.dim)))
+        found = parallel(strays, spans(run.size, max(256, _FLOATS_AT_ONCE // self._settings.dim)))
         rows, vectors, homes, nearer = map(np.concatenate, zip(*found, strict=True))
         if len(rows):
             codes = np.empty((len(rows), 0), np.uint8)
