@@ -39,7 +39,7 @@ def _extractors(top: Path, key: encdb.Key, files: list[Path]) -> Iterator[tuple[
 
 def _adding(top: Path, key: encdb.Key, extractor: extractors.Extractor, photos: Path) -> dict[str, float]:
     folder = Path(tempfile.mkdtemp(dir=top))
-    times = {"floor": seconds(extractor.features, sorted(photos.iterdir()))}
+    times = {"floor": seconds(extractor.features, [file.read_bytes() for file in photos.iterdir()])}
     with encdb.create(folder / "python", key, extractor=extractor) as db:
         times["python"] = seconds(add, db, photos)
     with (
@@ -73,7 +73,7 @@ def report(data: Path) -> None:
         key.save(top / "key")
         folders = [folder_of(files, size, top / str(size)) for size in SIZES]
         for spec, extractor in _extractors(top, key, files):
-            extractor.features(files[:2])  # loads the weights
+            extractor.features([files[0].read_bytes()])  # loads the weights
             small, large = (_adding(top, key, extractor, photos) for photos in folders)
             cells = "".join(f"{f'{took:.2f} ({took / small[way]:4.1f})':>16}" for way, took in large.items())
             print(f"{spec:24}{cells}{large['python'] / large['floor']:10.1f}", flush=True)
