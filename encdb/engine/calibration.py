@@ -13,7 +13,7 @@ QUERIES = 400
 # The promise is 0.95 of the nearest 10. These queries find themselves, and real ones lie farther from the rows, so
 # the test is harder: at each k, this share of the row itself and its k nearest.
 RECALLS = {10: 0.975, CALIBRATED_K: 0.955}
-# With fewer probes, a row near its leaf's border may not find itself. A tapered search may use a quarter of them.
+# With fewer probes, a row near its leaf's border may not find itself. A default search may use a third of them.
 _FEWEST, _FEWEST_TAPERED = 16, 64
 _STEP = 1.1
 _MARGIN = 4  # true neighbours come from a search this many times wider than the one that is judged

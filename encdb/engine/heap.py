@@ -53,7 +53,9 @@ class Heap:
     def _free_rows(self, groups: np.ndarray, least: int) -> np.ndarray:
         """The free rows of those groups that have at least `least`."""
         free = ~records.masks(self._tables["groups"].get(groups)[0], LIVE)[:, : self._size]
-        position, offset = (free & (free.sum(axis=1) >= least)[:, None] if least > 1 else free).nonzero()
+        if least > 1:
+            free &= (free.sum(axis=1) >= least)[:, None]
+        position, offset = free.nonzero()
         return np.asarray(groups[position] * self._size + offset)
 
     def _reusable(self, count: int, end: int) -> np.ndarray:

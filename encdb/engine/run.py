@@ -12,7 +12,7 @@ def ranges(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def distinct(values: np.ndarray) -> np.ndarray:
-    return values if len(values) == 1 else counted(values)[0]
+    return counted(values)[0]
 
 
 def counted(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -108,7 +108,7 @@ class Write:
             clashes |= np.isin(keys, ordered[1:][ordered[1:] == ordered[:-1]])
         if np.count_nonzero(clashes):  # about one in 10^19 pairs of ids
             raise ValueError(f"row {clashes.argmax()}: this id has the hash of another; rename it, or rotate the key")
-        if not overwrite and np.count_nonzero(rows + 1):
+        if not overwrite and np.count_nonzero(rows >= 0):
             row = int((rows >= 0).argmax())
             raise ValueError(f"row {row}: id {ids[row:].tolist()[0]!r} is already in the database; upsert replaces it")
         return fingerprints, rows
