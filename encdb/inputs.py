@@ -8,6 +8,7 @@ import numpy as np
 
 from encdb.index.space import first_invalid
 
+_FLOAT32 = np.dtype(np.float32)
 MAX_ID_BYTES = 4096
 MAX_METADATA_BYTES = 1 << 17  # 64 records share a block, which must stay within what any store takes
 MAX_METADATA_DEPTH = 32
@@ -76,6 +77,16 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
             cause = "is a zero vector, which has no cosine distance"
         raise ValueError(f"{what} {row} {cause}")
     return vectors
+
+
+def ordinary_bytes(query: Any, shape: tuple[int]) -> bytes | None:
+    """A copy of a float32 vector that plainly passes `checked_vectors`, for a tenth of the time; else None."""
+    if type(query) is np.ndarray and query.dtype is _FLOAT32 and query.shape == shape:
+        plain = query.tobytes()
+        tops = plain[3::4]  # each value's sign, and its exponent but for the last bit
+        if 0x7F not in tops and 0xFF not in tops and tops.strip(b"\x00\x80"):
+            return plain
+    return None
 
 
 def checked_codes(codes: Any, count: int, bits: int) -> np.ndarray:

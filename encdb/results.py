@@ -88,13 +88,20 @@ class Hit(_Stored):
 class Hits(Sequence[Hit]):
     """One query's results, nearest first. `ids` is a list, and `distances` a float64 array."""
 
-    __slots__ = ("_extras", "_owner", "distances", "ids")
+    __slots__ = ("_distances", "_extras", "_owner", "ids")
 
-    def __init__(self, owner: "Owner", ids: list[Any], distances: np.ndarray, extras: np.ndarray | None) -> None:
+    def __init__(self, owner: "Owner", ids: list[Any], distances: Any, extras: np.ndarray | None) -> None:
         self._owner = owner
         self.ids = ids
-        self.distances = distances
+        self._distances = distances  # an array, or a buffer that holds one
         self._extras = extras
+
+    @property
+    def distances(self) -> np.ndarray:
+        distances = self._distances
+        if not isinstance(distances, np.ndarray):
+            distances = self._distances = np.frombuffer(distances, np.float64)
+        return distances
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -35,14 +35,21 @@ class Queries:
     Their bytes carry the plain vectors too, sealed under the record key, so that `decrypt` works in any process.
     """
 
-    __slots__ = ("_issuer", "_learned", "_protected", "_sealed", "_ticket", "_vectors", "database")
+    __slots__ = ("_issuer", "_learned", "_protected", "_sealed", "_ticket", "database", "dim", "plain")
 
-    def __init__(self, database: bytes, vectors: Any, learned: Any = None, issuer: "Issuer | None" = None) -> None:
+    def __init__(
+        self, database: bytes, plain: bytes, dim: int, learned: Any = None, issuer: "Issuer | None" = None
+    ) -> None:
         self.database = database
-        self._vectors = vectors
+        self.plain = plain  # float32 vectors
+        self.dim = dim  # 0 while they are only here sealed
         self._learned = learned
         self._issuer = issuer
         self._protected: np.ndarray | None = None
+
+    @property
+    def _vectors(self) -> np.ndarray:
+        return np.frombuffer(self.plain, np.float32).reshape(-1, self.dim or 1)
 
     def _adopt(self, ticket: Ticket, protected: np.ndarray, sealed: list[bytes] | None) -> Self:
         self._ticket, self._protected, self._sealed = ticket, protected, sealed
@@ -61,19 +68,15 @@ class Queries:
         assert self._protected is not None
         return self._ticket, self._protected
 
-    def plain_for(self, database: bytes, dim: int) -> np.ndarray | None:
-        """The plain vectors, if they are at hand and fit."""
-        vectors: np.ndarray | None = self._vectors
-        return vectors if vectors is not None and self.database == database and vectors.shape[1] == dim else None
-
     def for_owner(self, blocks: Blocks) -> np.ndarray:
         if self.database != blocks.database:
             raise TrapdoorError("this trapdoor was made for another database, or before this one was rotated")
-        if self._vectors is None:
-            opened = blocks.sealers["query"].unseal_each(self._sealed or ())
-            self._vectors = np.array([np.frombuffer(each, "<f4") for each in opened])
-        vectors: np.ndarray = self._vectors
-        return vectors
+        if not self.dim and self._sealed:
+            vectors = np.array(
+                [np.frombuffer(each, "<f4") for each in blocks.sealers["query"].unseal_each(self._sealed)]
+            )
+            self.plain, self.dim = vectors.tobytes(), vectors.shape[1]
+        return self._vectors
 
     def to_bytes(self) -> bytes:
         """For a host. These bytes open the database's whole index until `rotate`: keep them secret."""
@@ -92,7 +95,7 @@ class Queries:
             ticket, protected = Ticket(*fields), np.frombuffer(raw, np.float32).reshape(len(sealed), floats).copy()
             sound = type(sealed) is tuple and all(type(each) is bytes and each for each in ticket)
             if sound and len(ticket.index_key) == KEY_BYTES and cls._holds(len(sealed)):
-                return cls(ticket.database, None)._adopt(ticket, protected, list(sealed))
+                return cls(ticket.database, b"", 0)._adopt(ticket, protected, list(sealed))
         except (ValueError, TypeError, OverflowError):
             pass
         raise TrapdoorError(f"these are not the bytes of an encdb {cls.__name__}")
@@ -132,7 +135,7 @@ class Trapdoors(Queries):
         def part(whole: Any) -> Any:
             return None if whole is None else whole[position : position + 1]
 
-        one = Trapdoor(self.database, part(self._vectors), part(self._learned), self._issuer)
+        one = Trapdoor(self.database, part(self._vectors).tobytes(), self.dim, part(self._learned), self._issuer)
         return one if self._protected is None else one._adopt(self._ticket, part(self._protected), part(self._sealed))
 
     def __iter__(self) -> Iterator[Trapdoor]:

@@ -17,8 +17,7 @@ from encdb.engine.keyed import KeyedSnapshot
 from encdb.engine.records import open_envelopes
 from encdb.errors import IntegrityError, TrapdoorError
 from encdb.index.rerank import exact_distances
-from encdb.index.space import first_invalid
-from encdb.inputs import as_array, checked_codes, checked_vectors, search_sizes, whole_number
+from encdb.inputs import as_array, checked_codes, checked_vectors, ordinary_bytes, search_sizes, whole_number
 from encdb.reply import Replies, Reply
 from encdb.results import Batch, Hits, Id
 from encdb.trapdoor import Queries, Trapdoor, Trapdoors
@@ -27,7 +26,6 @@ T = TypeVar("T")
 Q = TypeVar("Q", bound=Queries)
 # Over a network, a trapdoor is made for the version last seen if that is this recent, which saves a round trip.
 _TRUSTED_SECONDS = 300
-_FLOAT32 = np.dtype(np.float32)
 NEAR_IDENTICAL = 0.05  # the default cosine distance of `duplicates`
 
 
@@ -86,9 +84,10 @@ class Searching(Reading):
         if np.shape(queries[:1])[1:] != snapshot.query_shape:  # it may have been reindexed
             snapshot = self._owner.latest()
         settings = snapshot.settings
-        vectors = checked_vectors(queries, settings.dim, settings.metric, "query").copy()
+        vectors = checked_vectors(queries, settings.dim, settings.metric, "query")
         learned = None if codes is None else checked_codes(codes, len(vectors), settings.learned_bits)
-        return kind(snapshot.ring.database, vectors, learned, snapshot.issuer if snapshot.hosted else None)
+        issuer = snapshot.issuer if snapshot.hosted else None
+        return kind(snapshot.database, vectors.tobytes(), settings.dim, learned, issuer)
 
     def trapdoor(self, query: Any, *, codes: Any = None) -> Trapdoor:
         """From a vector, or from an image: a path, bytes or a PIL image.
@@ -96,10 +95,8 @@ class Searching(Reading):
         `codes` is the vector's learned hash, for a host of a database whose extractor learns one.
         """
         known = self._owner.known
-        if type(query) is np.ndarray and query.dtype is _FLOAT32 and known and not known.hosted:
-            vectors = query[None].copy()  # the commonest call, kept short
-            if query.shape == known.query_shape and first_invalid(vectors, known.cosine) < 0:
-                return Trapdoor(known.database, vectors)
+        if known and not known.hosted and (plain := ordinary_bytes(query, known.query_shape)):
+            return Trapdoor(known.database, plain, known.dim)
         if _is_image(query):
             return self._issue(Trapdoor, [query], None)
         vector = as_array(query)
@@ -146,19 +143,24 @@ class Searching(Reading):
         scan: more is slower and finds more; the default gives recall@10 of at least 0.95. `exact` scans every row.
         """
         owner = self._owner
-        if type(query) is Trapdoor and like is None and max_distance is None and not owner.store.remote:
+        if (known := owner.known) and known.last_search and like is None and max_distance is None:
             # A search like the one before it, over a warm cache: Python's share of the time is what counts.
-            snapshot = owner.latest()
-            last_k, last_probes, last_exact, last_where, searcher, count, leaves = snapshot.last_search
+            last_k, last_probes, last_exact, last_where, searcher, count, leaves = known.last_search
+            if type(query) is Trapdoor:
+                plain = query.plain if query.database == known.database and query.dim == known.dim else None
+            else:
+                plain = ordinary_bytes(query, known.query_shape)
             if (
-                (type(k) is int and k == last_k)
+                plain
+                and (type(k) is int and k == last_k)
                 and (probes is last_probes or (type(probes) is int and probes == last_probes))
                 and exact is last_exact
                 and (last_where is None if where is None else Filter(where).key == last_where)
-                and (vectors := query.plain_for(snapshot.database, snapshot.dim)) is not None
-                and (answer := searcher.search_one(vectors, count, leaves))
+                and owner.store.root() == known.raw
+                and (answer := searcher.search_one(plain, count, leaves))
             ):
-                return Hits(owner, *answer)
+                ids, distances, extras = answer
+                return Hits(owner, ids, distances, extras)
         return self._search(query, k, where, probes, exact, max_distance, like)
 
     def _search(self, query: Any, k: int, where: Where, probes: int | None, exact: bool, limit: Any, like: Any) -> Hits:
@@ -191,7 +193,7 @@ class Searching(Reading):
             record = snapshot.get([like])
             issuer = snapshot.issuer if snapshot.published else None
             learned = snapshot.protector.learned(record.extras) if issuer else None
-            trapdoor = Trapdoor(snapshot.database, record.vectors, learned, issuer)
+            trapdoor = Trapdoor(snapshot.database, record.vectors.tobytes(), snapshot.dim, learned, issuer)
             found = self._find(snapshot, trapdoor, k + 1, probes, exact, parse_filter(where), 1)
             others = np.flatnonzero(found.ids[0, : found.counts[0]] != record.ids[0])[:k]
             return found.reorder(others[None])._replace(counts=np.array([len(others)]))

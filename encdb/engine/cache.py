@@ -104,6 +104,7 @@ class RowArena:
         self.vectors = aligned((slots, stride), np.float32)
         self.sketches = aligned((slots, sketched and sketch_bytes(sketched)), np.uint8)
         self.ids = np.zeros(slots, id_dtype)
+        self.numbered = id_dtype is np.int64  # the kernel then reads the ids itself
         self.extras: np.ndarray | None = None
         self.places: dict[bytes, int] = {}  # each block's first slot, by name
         self.used = self.object_bytes = 0

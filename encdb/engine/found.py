@@ -19,9 +19,10 @@ class Found(NamedTuple):
     def read(cls, arena: RowArena | None, answers: np.ndarray) -> "Found":
         """From the kernel's answers."""
         assert arena is not None
-        k = answers.shape[1] // 2
-        slots, distances = answers[:, :k], answers[:, k:-1].view(np.float64)
-        return cls(arena.ids[slots], None if arena.extras is None else arena.extras[slots], distances, answers[:, -1])
+        k = answers.shape[1] // 3
+        distances, slots = answers[:, :k].view(np.float64), answers[:, k : 2 * k]
+        ids = answers[:, 2 * k : -1] if arena.numbered else arena.ids[slots]
+        return cls(ids, None if arena.extras is None else arena.extras[slots], distances, answers[:, -1])
 
     def select(self, queries: np.ndarray | slice) -> "Found":
         extras = None if self.extras is None else self.extras[queries]

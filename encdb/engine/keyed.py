@@ -71,7 +71,7 @@ class KeyedSnapshot(Snapshot):
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]
         self.last_group: tuple[np.ndarray, Records] | None = None  # from the write that made this version
-        self.last_search: tuple[Any, ...] = (0,) * 7  # the arguments of the last `plan`, then its fields
+        self.last_search: tuple[Any, ...] = ()  # the arguments of the last `plan`, then its fields
         self._filtered: dict[bytes, tuple[Searcher | Scanner, int]] = {}
 
     def blob(self, name: str, parse: Callable[[bytes], T]) -> T:
@@ -224,7 +224,7 @@ class KeyedSnapshot(Snapshot):
 
     def plan(self, k: int, probes: int | None, exact: bool, where: Filter | None = None) -> Plan:
         plan = self._plan(k, probes, exact, where)
-        if plan.searcher and not self.published:
+        if plan.searcher and not (self.published or self.blocks.store.remote):
             self.last_search = k, probes, exact, where and where.key, *plan
         return plan
 

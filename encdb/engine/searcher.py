@@ -1,5 +1,6 @@
 """Running the search kernel over the caches, and loading what it asks for."""
 
+from array import array
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from encdb.index.beam import TREE, Beam
 from encdb.index.jit import cores, parallel, spans
 from encdb.index.kmeans import likeness_order
 from encdb.index.layout import Layout
-from encdb.index.search import NEEDS, VIEW, depth_for, search
+from encdb.index.search import NEEDS, VIEW, compiled, depth_for
 from encdb.index.space import Space
 
 _NO_TREE = Layout(TREE)
@@ -20,10 +21,10 @@ _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
 _ALIKE, _SHARING_PROBES = 64, 32
-_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+_ZERO = array("q", [0])
 
-Answer = tuple[list[Any], np.ndarray, np.ndarray | None]
-"""One query's ids, distances and extras."""
+Answer = tuple[list[Any], "array[int]", np.ndarray | None]
+"""One query's ids, the bits of its float64 distances, and its extras."""
 
 
 class Ranking(NamedTuple):
@@ -55,6 +56,7 @@ class Searcher:
         self._taper, self._handicaps = taper, handicaps
         self._bits = 8 * leaves.code_bytes if leaves else 0
         self._bound: tuple[Layout, RowArena | None] | None = None
+        self._search = compiled()
         if rows:
             with lock:
                 rows.users.add(self)
@@ -74,7 +76,7 @@ class Searcher:
                 fields |= {"detail_stride": self._leaves.detail_stride, "unscanned": self._leaves.unscanned_bits}
             if self._rows:
                 arena, slots = self._rows.load(groups)
-                fields |= {"vectors": arena.vectors, "group_slots": slots}
+                fields |= {"vectors": arena.vectors, "group_slots": slots, "ids": arena.ids if arena.numbered else 0}
                 fields |= {"sketches": arena.sketches, "sketch_stride": arena.sketches.shape[1]}
             view = Layout(
                 VIEW,
@@ -117,7 +119,7 @@ class Searcher:
         view, arena = self._bound or self._bind()
         while True:
             needs = Layout(NEEDS, leaf_list=leaf_list, group_list=group_list, **limits)
-            missed = search(view.address, queries, k, probes, answers, needs.address)
+            missed = self._search(view.address, queries, len(queries), k, probes, answers, needs.address)
             yield arena
             if not missed:
                 return
@@ -135,10 +137,10 @@ class Searcher:
         return Found.join(parts).select(np.concatenate(order).argsort())
 
     def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
-        """`queries` is float32 and writable, and there are at least `k` rows, unless the ranking is strict."""
+        """`queries` is contiguous float32, and there are at least `k` rows, unless the ranking is strict."""
         view, arena = self._bound or self._bind()
-        answers = np.zeros((len(queries), 2 * k + 1), np.int64)
-        if not search(view.address, queries, k, probes, answers, 0):
+        answers = np.zeros((len(queries), 3 * k + 1), np.int64)
+        if not self._search(view.address, queries, len(queries), k, probes, answers, 0):
             return Found.read(arena, answers)
         done = int((answers[:, -1] > 0).argmin())
         parts = [Found.read(arena, answers[:done])]
@@ -148,19 +150,17 @@ class Searcher:
             parts.append(self._search_cold(queries[span], k, probes, answers[span]))
         return Found.join(parts)
 
-    def search_one(self, query: np.ndarray, k: int, probes: int) -> Answer | None:
+    def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
         """One query by the shortest way; None if that would need anything loaded."""
         if (bound := self._bound) is None:
             return None
-        answers, (view, arena) = np.zeros((1, 2 * k + 1), _INT64), bound
-        if arena is None or search(view.address, query, k, probes, answers, 0):
+        answer, (view, arena) = _ZERO * (3 * k + 1), bound
+        if arena is None or self._search(view.address, query, 1, k, probes, answer, 0):
             return None
-        slots, extras = answers[0, :k], arena.extras
-        return (
-            arena.ids[slots].tolist(),
-            np.frombuffer(answers, _FLOAT64, k, 8 * k),
-            extras if extras is None else extras[slots],
-        )
+        if arena.numbered and arena.extras is None:
+            return answer[2 * k : -1].tolist(), answer[:k], None
+        slots = np.frombuffer(answer, np.int64, k, 8 * k)
+        return arena.ids[slots].tolist(), answer[:k], None if arena.extras is None else arena.extras[slots]
 
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""
@@ -179,7 +179,7 @@ class Scanner:
         starts = np.flatnonzero(np.diff(groups, prepend=-1))[step::step]
         self._parts = [(Searcher(ranking, lock, cache, listed=part), len(part)) for part in np.split(rows, starts)]
 
-    def search_one(self, query: np.ndarray, k: int, probes: int) -> Answer | None:
+    def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
         return self._parts[0][0].search_one(query, k, 1) if len(self._parts) == 1 else None
 
     def search(self, queries: np.ndarray, k: int, probes: int) -> Found:

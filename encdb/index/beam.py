@@ -1,7 +1,7 @@
-"""Beam search down the tree, over 7-bit centroids.
+"""Beam search down the tree.
 
-A node's children are stored as offsets from it, in *groups* that fill one register: four coordinates of each child
-side by side, so that one `dot4` advances the whole group. Each child's scale, constant and number follow.
+A node's children are stored as offsets from it, twice: in 7 bits a coordinate, and as slabs of codes like a leaf's
+rows. Where a level has many candidates, a scan of their codes picks the few whose offsets are read.
 """
 
 from typing import Any
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numba import float32, int8, int32, int64, uint8
 
+from encdb.index.codes import LANES, TERM_BYTES, encode_signs, put, scan, slab_bytes, tabulate
 from encdb.index.jit import kernel, parallel, routine, spans
-from encdb.index.layout import LINE, Layout, aligned, structure
-from encdb.index.select import SLACK, gather, pad, rough_bound, tapered_bound
+from encdb.index.layout import LINE, PREFETCH_BYTES, Layout, aligned, round_up, structure
+from encdb.index.select import COUNTING, LARGEST, SLACK, gather, list_within, pad, rough_bound, tapered_bound
 from encdb.index.simd import (
-    BYTES,
-    WORDS,
+    add_pairs,
     at,
     at_most,
     convert,
@@ -26,18 +26,23 @@ from encdb.index.simd import (
     pointer,
     prefetch,
     record,
-    register_bytes,
     retype,
     splat,
     store,
     total,
 )
 
-TREE = structure("width depth root leaves lanes centroids remote margins first_groups groups")
-_TERMS = 3
+TREE = structure(
+    "width depth root leaves centroids remote margins"
+    " families"  # each node's first slab, and its number of children
+    " lanes slabs offsets stride terms"  # each lane of a slab has a row of `offsets`, and a scale, constant and node
+)
+_TERMS, _BLOCK = 4, 32
+OVER, EXTRA, RATIO = 0.75, 12, 3
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
 _UNRESOLVED = 1 / 12
-_GROUPS_AHEAD = 4
+_UNSCANNED = 1 / 64  # the same for a parent, whose children are then past what the scan's tables resolve
+_BLUR = 4.5  # three standard errors of a code
 # Levels in which a search tapers. A default one keeps its whole beam above the leaves, and more leaves, since a few
 # rows lie far from their leaf's parent and every row is to find itself.
 DEFAULT_TAPER, FULL_TAPER = 1, 64
@@ -57,8 +62,9 @@ class Beam:
         root, self.width = centroids.shape
         nodes = np.flatnonzero(level >= 0)
         owners = np.where(parent[nodes] < 0, root, parent[nodes])
-        sizes, lanes = np.bincount(owners, minlength=root + 1), _lanes()
-        first_groups = np.concatenate([[0], np.cumsum(-(-sizes // lanes))]).astype(np.int32)
+        sizes = np.bincount(owners, minlength=root + 1)
+        slabs, stride = -(-sizes // LANES), round_up(self.width, 32)
+        lanes = int(slabs.sum()) * LANES
         self.leaves = int(np.count_nonzero(level == 0))
         self.layout = Layout(
             TREE,
@@ -66,15 +72,18 @@ class Beam:
             depth=level.max(initial=-1) + 1,
             root=root,
             leaves=self.leaves,
-            lanes=first_groups[-1] * lanes,
             centroids=centroids,
             remote=remote,
             margins=margins,
-            first_groups=first_groups,
-            groups=aligned((int(first_groups[-1]), lanes * (self.width // 4 + _TERMS)), np.int32),
+            families=np.column_stack([slabs.cumsum() - slabs, sizes]).astype(np.int32),
+            lanes=lanes,
+            slabs=aligned((lanes // LANES, slab_bytes(self.width // 8)), np.uint8),
+            offsets=aligned((lanes, stride), np.uint8),
+            stride=stride,
+            terms=aligned((lanes, _TERMS), np.float32),
         )
         order = nodes[np.argsort(owners.astype(np.min_scalar_type(root)), kind="stable")]
-        _pack(self.layout.address, order, sizes, np.zeros((2, self.width), np.float32))
+        _pack(self.layout.address, order, np.zeros((2, self.width), np.float32))
 
     def nearest(self, points: np.ndarray, count: int, beam: int) -> np.ndarray:
         """About the `count` nearest leaves of each point, the very nearest first. A short row repeats that one."""
@@ -87,11 +96,6 @@ class Beam:
         leaves = homes[:, None].copy()
         _nearest(self.layout.address, points, beam, leaves)
         return leaves[:, 0]
-
-
-@kernel
-def _lanes() -> int:
-    return register_bytes() // 4
 
 
 @routine
@@ -110,8 +114,8 @@ def _exact_score(tree: Any, point: Any, node: int) -> float:
 
 
 @routine
-def quantise(point: Any, width: int, output: Any) -> tuple[float, float, float]:
-    """Write a point as signed bytes. Returns their step and their sum, and the point's squared length."""
+def quantise(point: Any, width: int, output: Any) -> tuple[Any, float, float, float]:
+    """Write a point as signed bytes. Returns them, their step and their sum, and the point's squared length."""
     peaks, sums, squares = splat(1e-30, float32, 16), splat(0, int32, 16), splat(0, float32, 16)
     for i in range(0, width, 16):
         lanes = load(point, i, 16)
@@ -121,25 +125,21 @@ def quantise(point: Any, width: int, output: Any) -> tuple[float, float, float]:
         whole = convert(load(point, i, 16) * (float32(1) / step) + 128.5, int32) - 128
         store(output, i, convert(whole, int8))
         sums += whole
-    return step, float32(total(sums)), total(squares)
+    return output, step, float32(total(sums)), total(squares)
 
 
 @kernel
-def _pack(address: int, order: np.ndarray, sizes: np.ndarray, scratch: np.ndarray) -> None:
+def _pack(address: int, order: np.ndarray, scratch: np.ndarray) -> None:
     tree = record(address, TREE)
-    width, lanes, centroids = tree.width, register_bytes() // 4, pointer(tree.centroids, float32)
-    quantised, first = retype(at(scratch, width), uint8), 0
-    for node in range(len(sizes)):
+    width, centroids, families = tree.width, pointer(tree.centroids, float32), pointer(tree.families, int32)
+    entry, coded, first = retype(at(scratch, width), uint8), TERM_BYTES + width // 8, 0
+    for node in range(tree.root + 1):
         anchor = at(scratch, 0) if node == tree.root else at(centroids, node * width)
-        for j in range((sizes[node] + lanes - 1) // lanes * lanes):
-            group = pointer(tree.first_groups, int32)[node] + j // lanes
-            words = at(pointer(tree.groups, int32), group * lanes * (width // 4 + _TERMS) + j % lanes)
-            terms = retype(at(words, lanes * width // 4), float32)
-            if j >= sizes[node]:
-                terms[lanes] = np.nan
-                continue
-            child = order[first + j]
-            point = at(centroids, child * width)
+        for j in range(families[2 * node + 1]):
+            child, lane = order[first + j], families[2 * node] * LANES + j
+            point, margin = at(centroids, child * width), pointer(tree.margins, float32)[child]
+            encode_signs(point, anchor, width, 2.0, margin, 1.0, entry)
+            put(entry, coded, at(pointer(tree.slabs, uint8), lane // LANES * LANES * coded), lane % LANES)
             peaks, sums = splat(1e-30, float32, 16), splat(0, float32, 16)
             for i in range(0, width, 16):
                 gap = load(point, i, 16) - load(anchor, i, 16)
@@ -149,13 +149,11 @@ def _pack(address: int, order: np.ndarray, sizes: np.ndarray, scratch: np.ndarra
                 centre = load(anchor, i, 16)
                 gap = load(point, i, 16) - centre
                 whole = convert(gap * (float32(1) / step) + 63.5, int32)
-                store(quantised, i, convert(whole, uint8))
+                store(pointer(tree.offsets, uint8), lane * tree.stride + i, convert(whole, uint8))
                 sums += gap * gap + centre * (convert(whole, float32) - 63) * (2 * step)
-            for i in range(width // 4):
-                words[i * lanes] = retype(quantised, int32)[i]
-            terms[0], terms[lanes] = -2 * step, total(sums) + pointer(tree.margins, float32)[child]
-            retype(terms, int32)[2 * lanes] = child
-        first += sizes[node]
+            terms = at(pointer(tree.terms, float32), lane * _TERMS)
+            terms[0], terms[1], retype(terms, int32)[2] = -2 * step, total(sums) + margin, child
+        first += families[2 * node + 1]
 
 
 @routine
@@ -170,54 +168,120 @@ def remeasure(address: int, point: Any, nodes: Any, scores: Any, count: int) -> 
 
 
 @routine
+def _node_at(tree: Any, lane: int) -> int:
+    return pointer(tree.terms, int32)[lane * _TERMS + 2]
+
+
+@routine
+def _sift(
+    tree: Any,
+    tabled: Any,
+    nodes: Any,
+    values: Any,
+    count: int,
+    wanted: int,
+    blur: float,
+    lanes: Any,
+    work: Any,
+    room: int,
+) -> int:
+    """List the `lanes` of the children whose codes look best, and in `values` their parents' scores."""
+    families, slabs, bases, scores = (
+        pointer(tree.families, int32),
+        retype(work, int32),
+        at(work, room // 2),
+        at(work, room),
+    )
+    read = 0
+    for n in range(count):
+        first, size = families[2 * nodes[n]], (families[2 * nodes[n] + 1] + LANES - 1) // LANES
+        for i in range(0, size, 8):
+            store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
+            store(bases, read + i, splat(values[n], float32, 8))
+        read += size
+    scan(pointer(tree.slabs, uint8), tree.width, slabs, bases, int64(0), read, read, tabled, scores)
+    pad(scores, read * LANES)
+    bound = max(rough_bound(scores, read * LANES, wanted, values), blur)
+    size = list_within(scores, read * LANES, bound, values, lanes)
+    for i in range(size):
+        lanes[i], values[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), bases[lanes[i] >> 5]
+    return size
+
+
+@routine
+def _score(
+    tree: Any, point: Any, form: Any, pull: float, lanes: Any, bases: Any, size: int, scores: Any, work: Any
+) -> None:
+    """The scores of the children in `lanes`, from their offsets and their parents' scores."""
+    (query, step, query_sum, square), stride = form, tree.stride
+    offsets, terms = pointer(tree.offsets, uint8), pointer(tree.terms, float32)
+    sums, scales, ahead = retype(work, int32), at(work, 8 * _BLOCK), PREFETCH_BYTES // stride + 4
+    store(lanes, size, splat(lanes[0], int32, 8))
+    fetched = 0
+    for first in range(0, size, _BLOCK):
+        block = min(_BLOCK, size - first)
+        for i in range(first, first + block, 4):
+            while fetched < min(i + ahead, size):
+                prefetch(terms, lanes[fetched] * _TERMS)
+                for j in range(0, stride, 2 * LINE):
+                    prefetch(offsets, lanes[fetched] * stride + j)
+                    prefetch(offsets, lanes[fetched] * stride + j + LINE)
+                fetched += 1
+            a = b = c = d = splat(0, int32, 8)
+            for j in range(0, stride, 32):
+                part = load(query, j, 32)
+                a = dot4(a, load(offsets, lanes[i] * stride + j, 32), part)
+                b = dot4(b, load(offsets, lanes[i + 1] * stride + j, 32), part)
+                c = dot4(c, load(offsets, lanes[i + 2] * stride + j, 32), part)
+                d = dot4(d, load(offsets, lanes[i + 3] * stride + j, 32), part)
+            for row, parts in ((i, a), (i + 1, b), (i + 2, c), (i + 3, d)):
+                store(sums, 8 * (row - first), parts)
+                scales[row - first], scores[row] = terms[lanes[row] * _TERMS], terms[lanes[row] * _TERMS + 1]
+        for i in range(0, block, 8):
+            products = convert(add_pairs(add_pairs(add_pairs(load(sums, 8 * i, 64)))), float32) - 63 * query_sum
+            scale = load(scales, i, 8)
+            found = products * (scale * step) + (load(scores, first + i, 8) * pull + load(bases, first + i, 8))
+            store(scores, first + i, found)
+            # 110 * width * scale^2 is about the offset's squared length.
+            unresolved = at_most(found, (scale * scale * (110 * tree.width) + square) * _UNRESOLVED) if pull else 0
+            unresolved &= (1 << min(8, block - i)) - 1
+            while unresolved:
+                child = first + i + lowest_bit(unresolved)
+                scores[child] = _exact_score(tree, point, _node_at(tree, lanes[child]))
+                unresolved &= unresolved - 1
+
+
+@routine
 def descend(
-    address: int, point: Any, query: Any, form: Any, pull: float, beam: int, probes: int, taper: int, work: Any
+    address: int, point: Any, form: Any, tabled: Any, pull: float, beam: int, probes: int, taper: int, work: Any
 ) -> tuple[int, Any, Any]:
     """The best `probes` leaves, as their count, numbers and scores, which lie in `work` (see `work_size`).
 
-    `query` and `form` are what `quantise` made of the point. A centroid c scores |point - c|^2 plus its margin when
-    `pull` is 1, and -2 point.c when it is 0. In the lowest `taper` levels, an easy query takes fewer nodes.
+    `form` and `tabled` are what `quantise` and `tabulate` made of the point. A centroid c scores |point - c|^2 plus
+    its margin when `pull` is 1, and -2 point.c when it is 0, which needs no tables. In the lowest `taper` levels, an
+    easy query takes fewer nodes.
     """
     tree = record(address, TREE)
-    width, lanes, room = tree.width, register_bytes() // 4, tree.lanes + SLACK
-    first_groups, stored = pointer(tree.first_groups, int32), pointer(tree.groups, int32)
-    words, (step, query_sum, square) = lanes * (width // 4 + _TERMS), form
-    scores, values, bases = work, at(work, room), at(work, 2 * room)
-    nodes, groups = retype(at(work, 3 * room), int32), retype(at(work, 4 * room), int32)
+    room, families, square = tree.lanes + 2 * SLACK, pointer(tree.families, int32), form[3]
+    values, nodes, lanes = work, retype(at(work, room), int32), retype(at(work, 2 * room), int32)
+    bases, scores = at(work, 3 * room), at(work, 4 * room)
     nodes[0], values[0], count = tree.root, square * pull, min(1, tree.depth)
-    quads = retype(query, int32)
     for level in range(tree.depth - 1, -1, -1):
-        size = 0
+        size, nearest, wanted = 0, LARGEST, beam if level else probes
         for n in range(count):
-            for group in range(first_groups[nodes[n]], first_groups[nodes[n] + 1]):
-                groups[size], bases[size] = group, values[n]
-                size += 1
-        for g in range(size):
-            block, coming = at(stored, groups[g] * words), at(stored, groups[min(g + _GROUPS_AHEAD, size - 1)] * words)
-            offsets = retype(block, uint8)
-            a = b = splat(0, int32, WORDS)
-            for i in range(0, width // 4, 4):
-                for line in range(0, 4 * lanes, LINE // 4):
-                    prefetch(coming, lanes * i + line)
-                a = dot4(a, load(offsets, 4 * lanes * i, BYTES), splat(quads[i], int32, WORDS))
-                b = dot4(b, load(offsets, 4 * lanes * (i + 1), BYTES), splat(quads[i + 1], int32, WORDS))
-                a = dot4(a, load(offsets, 4 * lanes * (i + 2), BYTES), splat(quads[i + 2], int32, WORDS))
-                b = dot4(b, load(offsets, 4 * lanes * (i + 3), BYTES), splat(quads[i + 3], int32, WORDS))
-            prefetch(coming, words - 2 * lanes)
-            prefetch(coming, words - 1)
-            terms = retype(at(block, lanes * width // 4), float32)
-            scales = load(terms, 0, WORDS)
-            found = (convert(a + b, float32) - 63 * query_sum) * step * scales + load(terms, lanes, WORDS) * pull
-            found += bases[g]
-            store(scores, g * lanes, found)
-            # 110 * width * scale^2 is about the offset's squared length.
-            unresolved = at_most(found, (scales * scales * (110 * width) + square) * _UNRESOLVED) if pull else 0
-            while unresolved:
-                lane = lowest_bit(unresolved)
-                child = block[words - lanes + lane]
-                scores[g * lanes + lane] = _exact_score(tree, point, child)
-                unresolved &= unresolved - 1
-        size, wanted = size * lanes, beam if level else probes
+            size, nearest = size + families[2 * nodes[n] + 1], min(nearest, values[n])
+        sifted = int(wanted * OVER) + EXTRA
+        if pull and size > RATIO * sifted and nearest > _UNSCANNED * square:
+            blur = float32(_BLUR * nearest / tree.width**0.5)
+            size, parents = _sift(tree, tabled, nodes, values, count, sifted, blur, lanes, bases, room), values
+        else:
+            size, parents = 0, bases
+            for n in range(count):
+                for i in range(0, families[2 * nodes[n] + 1], 8):
+                    store(lanes, size + i, load(COUNTING, 0, 8) + (families[2 * nodes[n]] * LANES + i))
+                    store(bases, size + i, splat(values[n], float32, 8))
+                size += families[2 * nodes[n] + 1]
+        _score(tree, point, form, pull, lanes, parents, size, scores, at(work, 5 * room))
         pad(scores, size)
         if level < taper:
             share = wanted // 3 if taper == DEFAULT_TAPER else max(wanted // 8, min(wanted // 4, 16))
@@ -227,7 +291,7 @@ def descend(
             bound = rough_bound(scores, size, wanted, values)
         count = gather(scores, size, bound, wanted, values, nodes)
         for n in range(count):
-            nodes[n] = stored[(groups[nodes[n] // lanes] + 1) * words - lanes + nodes[n] % lanes]
+            nodes[n] = _node_at(tree, lanes[nodes[n]])
         if level and not pull:
             remeasure(address, point, nodes, values, count)
     return count, nodes, values
@@ -235,17 +299,19 @@ def descend(
 
 @routine
 def work_size(address: int) -> int:
-    return 5 * (record(address, TREE).lanes + SLACK)
+    return 5 * (record(address, TREE).lanes + 2 * SLACK) + 9 * _BLOCK
 
 
-@routine
-def _nearest_with(address: int, points: np.ndarray, beam: int, leaves: np.ndarray, work: np.ndarray) -> None:
+@kernel
+def _nearest(address: int, points: np.ndarray, beam: int, leaves: np.ndarray) -> None:
     tree = record(address, TREE)
-    width, wanted, query = tree.width, leaves.shape[1], retype(at(work, 0), int8)
+    width, wanted = tree.width, leaves.shape[1]
+    work = np.empty(3 * width + work_size(address), np.float32)
     for row in range(len(points)):
         point = at(points, row * width)
-        form, probes = quantise(point, width, query), max(wanted, min(beam, 6))
-        count, nodes, _ = descend(address, point, query, form, float32(1), beam, probes, int64(0), at(work, width))
+        form, probes = quantise(point, width, retype(at(work, 0), int8)), max(wanted, min(beam, 6))
+        tabled = tabulate(point, width, retype(at(work, width), uint8))
+        count, nodes, _ = descend(address, point, form, tabled, float32(1), beam, probes, int64(0), at(work, 3 * width))
         best, closest, home = 0, np.inf, leaves[row, 0]
         for n in range(count):
             score = _exact_score(tree, point, nodes[n])
@@ -256,8 +322,3 @@ def _nearest_with(address: int, points: np.ndarray, beam: int, leaves: np.ndarra
         nodes[0], nodes[best] = nodes[best], nodes[0]
         for n in range(wanted):
             leaves[row, n] = nodes[n if n < count else 0]
-
-
-@kernel
-def _nearest(address: int, points: np.ndarray, beam: int, leaves: np.ndarray) -> None:
-    _nearest_with(address, points, beam, leaves, np.empty(points.shape[1] + work_size(address), np.float32))

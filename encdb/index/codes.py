@@ -14,7 +14,7 @@ import numpy as np
 from numba import float32, int32, uint8, uint16, uint32
 
 from encdb.index.jit import kernel, routine
-from encdb.index.layout import round_up
+from encdb.index.layout import LINE, PREFETCH_BYTES, round_up
 from encdb.index.simd import (
     BYTES,
     SHORTS,
@@ -29,6 +29,7 @@ from encdb.index.simd import (
     lookup,
     maximum,
     minimum,
+    prefetch,
     register_bytes,
     retype,
     splat,
@@ -74,6 +75,25 @@ def _terms(bias: float, factor: float) -> int:
     return _bfloat(bias) | _bfloat(factor) >> 16
 
 
+@routine
+def encode_signs(point: Any, centroid: Any, width: int, shifted: float, extra: float, pull: float, entry: Any) -> float:
+    """Write the terms and the code of a point, with `extra` added to its bias. Returns its factor."""
+    for i in range(0, width, 8):
+        entry[TERM_BYTES + i // 8] = at_most(load(centroid, i, 8), load(point, i, 8))
+    squares = lengths = along = splat(0, float32, 16)
+    for i in range(0, width, 16):
+        centre = load(centroid, i, 16)
+        gap = load(point, i, 16) - centre
+        signs = view((view(gap, uint32) & 0x80000000) + 0x3F800000, float32)
+        squares += gap * gap
+        lengths += gap * signs
+        along += centre * signs
+    square = total(squares)
+    factor = view(uint32(_bfloat(square / max(total(lengths), 1e-30))), float32)
+    retype(entry, uint32)[0] = _terms(pull * (square + extra + shifted * factor * total(along)), factor)
+    return factor
+
+
 @kernel
 def encode(
     points: np.ndarray,
@@ -94,21 +114,7 @@ def encode(
         point, centroid = at(points, row * width), at(centroids, leaves[row] * width)
         entry = at(entries, row * entries.shape[1])
         detail, shifted = at(entry, TERM_BYTES + width // 8), 0.0 if remote[leaves[row]] else 2.0
-        for i in range(0, width, 8):
-            entry[TERM_BYTES + i // 8] = at_most(load(centroid, i, 8), load(point, i, 8))
-        squares = lengths = along = splat(0, float32, 16)
-        for i in range(0, width, 16):
-            centre = load(centroid, i, 16)
-            gap = load(point, i, 16) - centre
-            signs = view((view(gap, uint32) & 0x80000000) + 0x3F800000, float32)
-            squares += gap * gap
-            lengths += gap * signs
-            along += centre * signs
-        square = total(squares)
-        factor = view(uint32(_bfloat(square / max(total(lengths), 1e-30))), float32)
-        bias = square - margins[leaves[row]] + shifted * factor * total(along)
-        retype(entry, uint32)[0] = _terms(pull * bias, factor)
-
+        factor = encode_signs(point, centroid, width, shifted, -margins[leaves[row]], pull, entry)
         step, along = view(uint32(_bfloat(max(factor * _DETAIL_STEP, 1e-30))), float32), splat(0, float32, 16)
         for i in range(0, width, 16):
             centre = load(centroid, i, 16)
@@ -122,6 +128,18 @@ def encode(
         retype(detail, uint32)[0] = _terms(pull * shifted * step * total(along), step)
 
 
+@routine
+def put(entry: Any, size: int, slab: Any, lane: int) -> None:
+    """Copy an entry's first `size` bytes, its terms and code, to a lane of a slab. The lanes after it become empty."""
+    if lane == 0:
+        store(retype(slab, uint32), 0, splat(_EMPTY, uint32, LANES))
+    retype(slab, uint32)[lane] = retype(entry, uint32)[0]
+    # The scan takes each byte of a 32-bit word in turn; this order brings the rows out in sequence.
+    column = at(slab, 4 * (lane % 8) + lane // 8)
+    for i in range(TERM_BYTES, size):
+        column[LANES * i] = entry[i]
+
+
 @kernel
 def pack(entries: np.ndarray, rows: np.ndarray, sizes: np.ndarray, slabs: np.ndarray, details: np.ndarray) -> None:
     """Lay out consecutive leaves of the given sizes, each from a slab of its own.
@@ -129,30 +147,22 @@ def pack(entries: np.ndarray, rows: np.ndarray, sizes: np.ndarray, slabs: np.nda
     `details` has a row for each lane of each slab: the row's number, then whatever its entry holds past the code.
     """
     coded = slabs.shape[1] // LANES
-    slab = entry = 0
+    first = entry = 0
     for size in sizes:
-        for first in range(0, size, LANES):
-            target = at(slabs, slab * slabs.shape[1])
-            for lane in range(LANES):
-                retype(target, uint32)[lane] = _EMPTY
-                if first + lane < size:
-                    source = at(entries, entry * entries.shape[1])
-                    retype(target, uint32)[lane] = retype(source, uint32)[0]
-                    # The scan widens even and odd bytes apart; this order brings the rows out in sequence.
-                    column = at(target, 2 * (lane % 16) + lane // 16)
-                    for i in range(TERM_BYTES, coded):
-                        column[LANES * i] = source[i]
-                    detail = retype(at(details, (slab * LANES + lane) * details.shape[2]), uint32)
-                    detail[0] = rows[entry]
-                    for i in range((entries.shape[1] - coded) // 4):
-                        detail[1 + i] = retype(at(source, coded), uint32)[i]
-                    entry += 1
-            slab += 1
+        for place in range(first, first + size):
+            source = at(entries, entry * entries.shape[1])
+            put(source, coded, at(slabs, place // LANES * slabs.shape[1]), place % LANES)
+            detail = retype(at(details, place * details.shape[2]), uint32)
+            detail[0] = rows[entry]
+            for i in range((entries.shape[1] - coded) // 4):
+                detail[1 + i] = retype(at(source, coded), uint32)[i]
+            entry += 1
+        first += (size + LANES - 1) // LANES * LANES
 
 
 @routine
-def refine(detail: Any, bits: int, query: Any, step: float, query_sum: float) -> float:
-    """What a detail adds to its row's score. `query` is signed bytes, readable up to a multiple of 128."""
+def detail_sums(detail: Any, bits: int, query: Any) -> Any:
+    """Eight parts of the product of a detail's levels and `query`: signed bytes, readable up to a multiple of 128."""
     sums = splat(0, int32, 8)
     for i in range(0, bits, 128):
         packed = load(detail, TERM_BYTES + i // 4, 32)
@@ -160,14 +170,18 @@ def refine(detail: Any, bits: int, query: Any, step: float, query_sum: float) ->
         sums = dot4(sums, packed >> 2 & 3, load(query, i + 32, 32))
         sums = dot4(sums, packed >> 4 & 3, load(query, i + 64, 32))
         sums = dot4(sums, packed >> 6, load(query, i + 96, 32))
-    terms = retype(detail, uint32)[0]
-    product = (float32(3) * query_sum - float32(2 * total(sums))) * step
-    return product * view(uint32(terms << 16), float32) + view(uint32(terms & 0xFFFF0000), float32)
+    return sums
 
 
 @routine
-def tabulate(query: Any, bits: int, tables: Any) -> tuple[float, float]:
-    """For each four coordinates, the 16 values of -2 query.s, as bytes. Returns the step and floor of their sum."""
+def split_terms(terms: Any) -> tuple[Any, Any]:
+    """Some rows' factors and biases."""
+    return view(terms << 16, float32), view(terms & 0xFFFF0000, float32)
+
+
+@routine
+def tabulate(query: Any, bits: int, tables: Any) -> tuple[Any, float, int]:
+    """For each four coordinates, the 16 values of -2 query.s, as bytes. Returns them, their step, and zero's sum."""
     peaks = splat(1e-30, float32, 16)
     for i in range(0, bits, 16):
         sizes = maximum(load(query, i, 16), load(query, i, 16) * -1)
@@ -183,21 +197,58 @@ def tabulate(query: Any, bits: int, tables: Any) -> tuple[float, float]:
         place = (nibble & 1) * 4 * bits + nibble // 2 * LANES
         store(tables, place, table)
         store(tables, place + 16, table)
-    return float32(step), float32(-middle * step * (bits // 4))
+    return tables, float32(step), middle * (bits // 4)
 
 
 @routine
-def scan(slab: Any, bits: int, tables: Any, step: float, floor: float, base: float, scores: Any) -> None:
-    """Write the estimated scores of a slab's 32 rows."""
-    codes, highs, size = at(slab, LANES * TERM_BYTES), at(tables, 4 * bits), register_bytes()
-    mixed = odd = splat(0, uint16, SHORTS)
-    for i in range(0, 4 * bits, 2 * size):
-        a, b = load(codes, i, BYTES), load(codes, i + size, BYTES)
-        sums = lookup(load(tables, i, BYTES), a & 15) + lookup(load(highs, i, BYTES), a >> 4)
-        sums += lookup(load(tables, i + size, BYTES), b & 15) + lookup(load(highs, i + size, BYTES), b >> 4)
-        mixed += view(sums, uint16)
-        odd += view(sums, uint16) >> 8
-    for first, counts in ((0, fold16(mixed - (odd << 8))), (16, fold16(odd))):
-        terms = load(retype(slab, uint32), first, 16)
-        products = convert(convert(counts, int32), float32) * step + floor
-        store(scores, first, products * view(terms << 16, float32) + view(terms & 0xFFFF0000, float32) + base)
+def _look_up(codes: Any, tables: Any, highs: Any, i: int) -> Any:
+    """The summed table entries for two registers of codes, as pairs of bytes."""
+    j = i + register_bytes()
+    a, b = load(codes, i, BYTES), load(codes, j, BYTES)
+    sums = lookup(load(tables, i, BYTES), a & 15) + lookup(load(highs, i, BYTES), a >> 4)
+    return view(sums + lookup(load(tables, j, BYTES), b & 15) + lookup(load(highs, j, BYTES), b >> 4), uint16)
+
+
+@routine
+def _write_scores(mixed: Any, odd: Any, slab: Any, step: float, zero: int, base: float, scores: Any) -> None:
+    """`mixed` sums pairs of bytes, and `odd` their upper ones. Each signed count goes to the top of a 32-bit lane."""
+    evens, odds = view(fold16(mixed - (odd << 8)) - zero, int32), view(fold16(odd) - zero, int32)
+    for first, counts in ((0, evens << 16), (8, odds << 16), (16, evens & 0xFFFF0000), (24, odds & 0xFFFF0000)):
+        factors, biases = split_terms(load(retype(slab, uint32), first, 8))
+        store(scores, first, convert(counts, float32) * (factors * (step * float32(2**-16))) + (biases + base))
+
+
+@routine
+def scan(
+    stored: Any, bits: int, slabs: Any, bases: Any, start: int, end: int, read: int, tabled: Any, scores: Any
+) -> None:
+    """Estimate the scores of the rows in `slabs[start:end]`, and meanwhile fetch later slabs, up to `read`.
+
+    `tabled` is what `tabulate` returned. Slabs go in pairs, which share the loading of the tables.
+    """
+    (tables, step, zero), size = tabled, LANES * (TERM_BYTES + bits // 8)
+    highs, ahead = at(tables, 4 * bits), PREFETCH_BYTES // size + 2
+    for i in range(start, min(ahead, read)):
+        for line in range(0, size, LINE):
+            prefetch(stored, slabs[i] * size + line)
+    for i in range(start, end, 2):
+        j = min(i + 1, end - 1)
+        left, right = at(stored, slabs[i] * size), at(stored, slabs[j] * size)
+        soon, later = (
+            at(stored, slabs[min(i + ahead, read - 1)] * size),
+            at(stored, slabs[min(j + ahead, read - 1)] * size),
+        )
+        for line in (0, LINE):
+            prefetch(soon, line)
+            prefetch(later, line)
+        a = b = c = d = splat(0, uint16, SHORTS)
+        for place in range(0, 4 * bits, 2 * register_bytes()):
+            for line in range(0, 2 * register_bytes(), LINE):
+                prefetch(soon, 2 * LINE + place + line)
+                prefetch(later, 2 * LINE + place + line)
+            sums = _look_up(at(left, 2 * LINE), tables, highs, place)
+            a, b = a + sums, b + (sums >> 8)
+            sums = _look_up(at(right, 2 * LINE), tables, highs, place)
+            c, d = c + sums, d + (sums >> 8)
+        _write_scores(a, b, left, step, zero, bases[i], at(scores, i * LANES))
+        _write_scores(c, d, right, step, zero, bases[j], at(scores, j * LANES))

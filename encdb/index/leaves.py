@@ -2,15 +2,21 @@
 
 from typing import Any
 
-from numba import float32, int8, int32, uint8, uint32
+from numba import float32, int8, int32, int64, uint8, uint32
 
 from encdb.index.beam import TREE, quantise
-from encdb.index.codes import LANES, TERM_BYTES, refine, scan, tabulate
+from encdb.index.codes import LANES, TERM_BYTES, detail_sums, scan, split_terms, tabulate
 from encdb.index.jit import routine
-from encdb.index.layout import LINE
-from encdb.index.rerank import PREFETCH_BYTES
-from encdb.index.simd import at, count_bits, load, pointer, prefetch, record, retype, store
+from encdb.index.layout import LINE, PREFETCH_BYTES
+from encdb.index.select import COUNTING
+from encdb.index.simd import add_pairs, at, convert, count_bits, load, pointer, prefetch, record, retype, splat, store
 from encdb.index.space import COSINE, IP
+
+
+@routine
+def leaves_work_size(bits: int) -> int:
+    """The floats of `work` that `scan_leaves` and `refine_list` need."""
+    return 3 * bits + 192
 
 
 @routine
@@ -26,83 +32,78 @@ def _shift(view: Any, point: Any, leaf: int, shifted: Any) -> None:
 
 
 @routine
-def list_slabs(view: Any, leaves: Any, count: int, slabs: Any) -> int:
-    """Write pairs: each slab of the leaves, and its leaf's place among them. Returns the number of slabs."""
-    leaf_spans, read = pointer(view.leaf_spans, int32), 0
+def list_slabs(view: Any, leaves: Any, scores: Any, count: int, listing: Any) -> int:
+    """Write each slab of the leaves, the base of its scores, and its leaf's place among them. Returns their number."""
+    (slabs, bases, places), leaf_spans, read = listing, pointer(view.leaf_spans, int32), 0
     for n in range(count):
         first, size = leaf_spans[2 * leaves[n]], (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES
-        for i in range(max(size, 6)):  # most leaves have fewer, so that the loop's length is predictable
-            slabs[2 * (read + i)], slabs[2 * (read + i) + 1] = first + i, n
+        base = scores[n] if view.metric <= IP else float32(0)
+        if view.handicaps:
+            base -= pointer(view.handicaps, float32)[leaves[n]]
+        place = ~n if _is_remote(view, leaves[n]) else n
+        for i in range(0, size, 8):
+            store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
+            store(bases, read + i, splat(base, float32, 8))
+            store(places, read + i, splat(place, int32, 8))
         read += size
         prefetch(pointer(view.slabs, uint8), first * LANES * (TERM_BYTES + view.bits // 8))  # finds its page
     return read
 
 
 @routine
-def scan_leaves(view: Any, coded: Any, leaves: Any, bases: Any, slabs: Any, read: int, work: Any, scores: Any) -> None:
-    """Score every row of the slabs. `coded` is the query as the codes see it; `work` holds 5 * bits floats."""
-    bits, stored = view.bits, pointer(view.slabs, uint8)
-    size = LANES * (TERM_BYTES + bits // 8)
-    ahead = PREFETCH_BYTES // size + 1
-    for i in range(min(ahead, read)):
-        for j in range(0, size, LINE):
-            prefetch(stored, slabs[2 * i] * size + j)
-    common_tables, own_tables = retype(at(work, bits), uint8), retype(at(work, 3 * bits), uint8)
-    common = own = tabulate(coded, bits, common_tables)
-    shifted_for = -1
-    for i in range(read):
-        coming = at(stored, slabs[2 * min(i + ahead, read - 1)] * size)
-        for j in range(0, size, 2 * LINE):
-            prefetch(coming, j)
-            prefetch(coming, j + LINE)
-        place = slabs[2 * i + 1]
-        (step, floor), tables = common, common_tables
-        if _is_remote(view, leaves[place]):
-            if shifted_for != place:
-                _shift(view, coded, leaves[place], work)
-                own, shifted_for = tabulate(work, bits, own_tables), place
-            (step, floor), tables = own, own_tables
-        base = bases[place] if view.metric <= IP else float32(0)
-        if view.handicaps:
-            base -= pointer(view.handicaps, float32)[leaves[place]]
-        scan(at(stored, slabs[2 * i] * size), bits, tables, step, floor, base, at(scores, i * LANES))
+def scan_leaves(
+    view: Any, point: Any, common: Any, leaves: Any, listing: Any, read: int, work: Any, scores: Any
+) -> None:
+    """Score every row of the slabs. `common` is what `tabulate` made of the query."""
+    (slabs, bases, places), start = listing, int64(0)
+    while start < read:
+        tabled, place, end = common, places[start], start + 1
+        if place < 0:
+            _shift(view, point, leaves[~place], work)
+            tabled = tabulate(work, view.bits, retype(at(work, view.bits), uint8))
+        while end < read and min(places[end], 0) == min(place, 0):
+            end += 1
+        scan(pointer(view.slabs, uint8), view.bits, slabs, bases, start, end, read, tabled, scores)
+        start = end
 
 
 @routine
 def detail_of(view: Any, slabs: Any, position: int) -> Any:
     """The row number and the detail of the row whose score is at `position`."""
-    return at(pointer(view.details, uint8), (slabs[2 * (position >> 5)] * LANES + (position & 31)) * view.detail_stride)
+    return at(pointer(view.details, uint8), (slabs[position >> 5] * LANES + (position & 31)) * view.detail_stride)
 
 
 @routine
 def refine_list(
-    view: Any,
-    point: Any,
-    query: Any,
-    form: Any,
-    leaves: Any,
-    slabs: Any,
-    found: Any,
-    scores: Any,
-    count: int,
-    work: Any,
+    view: Any, point: Any, common: Any, leaves: Any, listing: Any, found: Any, scores: Any, count: int, work: Any
 ) -> None:
-    """Improve the `scores` of the rows at the positions `found`. `query` and `form` are as `quantise` made them."""
-    bits, stride = view.bits, view.detail_stride
-    ahead, own_query, own, shifted_for = PREFETCH_BYTES // 2 // stride + 1, retype(at(work, bits), int8), form, -1
-    for i in range(-ahead, count):
-        coming = detail_of(view, slabs, found[min(i + ahead, count - 1)])
+    """Improve the `scores` of the rows at the positions `found`. `common` is what `quantise` made of the point."""
+    (slabs, _, places), bits, stride = listing, view.bits, view.detail_stride
+    ahead, form, frame = PREFETCH_BYTES // 2 // stride + 1, common, 0
+    sums, terms = retype(at(work, 2 * bits), int32), retype(at(work, 2 * bits + 128), uint32)
+    steps, totals = at(work, 2 * bits + 144), at(work, 2 * bits + 160)
+    for i in range(min(ahead, count)):
         for j in range(0, stride, LINE):
-            prefetch(coming, j)
-        if i < 0:
-            continue
-        (step, query_sum, _), chosen, leaf = form, query, leaves[slabs[2 * (found[i] >> 5) + 1]]
-        if _is_remote(view, leaf):
-            if shifted_for != leaf:
-                _shift(view, point, leaf, work)
-                own, shifted_for = quantise(work, bits, own_query), leaf
-            (step, query_sum, _), chosen = own, own_query
-        scores[i] += refine(at(detail_of(view, slabs, found[i]), 4), bits, chosen, step, query_sum)
+            prefetch(detail_of(view, slabs, found[i]), j)
+    for first in range(0, count, 16):
+        for lane in range(min(16, count - first)):
+            i = first + lane
+            coming = detail_of(view, slabs, found[min(i + ahead, count - 1)])
+            for j in range(0, stride, LINE):
+                prefetch(coming, j)
+            if frame != min(places[found[i] >> 5], 0):
+                form, frame = common, min(places[found[i] >> 5], 0)
+                if frame:
+                    _shift(view, point, leaves[~frame], work)
+                    form = quantise(work, bits, retype(at(work, bits), int8))
+            detail = at(detail_of(view, slabs, found[i]), 4)
+            store(sums, 8 * lane, detail_sums(detail, bits, form[0]))
+            terms[lane], steps[lane], totals[lane] = retype(detail, uint32)[0], form[1], form[2]
+        for lane in range(0, 16, 8):
+            levels = convert(add_pairs(add_pairs(add_pairs(load(sums, 8 * lane, 64)))), float32)
+            products = (load(totals, lane, 8) * 3 - levels * 2) * load(steps, lane, 8)
+            factors, biases = split_terms(load(terms, lane, 8))
+            store(scores, first + lane, products * factors + (biases + load(scores, first + lane, 8)))
 
 
 @routine

@@ -6,12 +6,25 @@ import numpy as np
 from numba import float32, float64, int32, uint8
 
 from encdb.index.jit import kernel, routine, summation
-from encdb.index.layout import LINE, round_up
+from encdb.index.layout import LINE, PREFETCH_BYTES, round_up
 from encdb.index.select import pad, rough_bound
-from encdb.index.simd import at, convert, load, pointer, prefetch, retype, splat, total
+from encdb.index.simd import (
+    at,
+    below,
+    convert,
+    count_bits,
+    load,
+    lowest_bit,
+    pointer,
+    prefetch,
+    retype,
+    splat,
+    store,
+    total,
+)
 from encdb.index.space import COSINE, L2, METRICS
 
-PREFETCH_BYTES = 4096
+_BLOCK = 64
 _DOUBT = 4 / 12**0.5  # four standard deviations of rounding to whole steps
 
 
@@ -55,11 +68,12 @@ def screen(view: Any, query: Any, slots: Any, count: int, k: int, lows: Any, hig
 
 
 @routine
-def _measure(metric: int, query: Any, row: Any, size: int, length: float) -> float:
-    """The distance in float64, squared under L2. `length` is the query's norm."""
+def _measure(metric: int, query: Any, row: Any, coming: Any, size: int, length: float) -> float:
+    """The distance in float64, squared under L2, while the `coming` row is fetched. `length` is the query's norm."""
     a = b = splat(0, float64, 8)
     if metric == L2:
         for i in range(0, size, 16):
+            prefetch(coming, i)
             low = convert(load(row, i, 8), float64) - load(query, i, 8)
             high = convert(load(row, i + 8, 8), float64) - load(query, i + 8, 8)
             a += low * low
@@ -67,6 +81,7 @@ def _measure(metric: int, query: Any, row: Any, size: int, length: float) -> flo
         return total(a + b)
     c = d = a
     for i in range(0, size, 16):
+        prefetch(coming, i)
         low, high = convert(load(row, i, 8), float64), convert(load(row, i + 8, 8), float64)
         a += low * load(query, i, 8)
         b += high * load(query, i + 8, 8)
@@ -95,20 +110,45 @@ def _sift_down(distances: Any, picks: Any, size: int, distance: float, pick: int
 
 
 @routine
-def rerank(view: Any, query: Any, size: int, slots: Any, count: int, k: int, distances: Any, picks: Any) -> None:
+def _order(values: Any, count: int, order: Any) -> None:
+    """A stable argsort of up to 64 values, with no branch to mispredict: each one's rank is a count."""
+    store(values, count, splat(np.inf, float64, 8))
+    taken = 0
+    for i in range(count):
+        rank = 0
+        for j in range(0, count, 8):
+            rank += count_bits(below(load(values, j, 8), values[i]))
+        rank += lowest_bit(~(taken >> rank))
+        order[rank], taken = i, taken | 1 << rank
+
+
+@routine
+def rerank(
+    view: Any, query: Any, size: int, slots: Any, count: int, k: int, distances: Any, picks: Any, work: Any
+) -> None:
     """The nearest `k` of `count` rows, nearest first, reading `size` floats of each. `k` is at most `count`."""
     vectors, length = pointer(view.vectors, float32), np.sqrt(square(query, size))
     ahead = PREFETCH_BYTES // (4 * size) + 1
+    for i in range(min(ahead, count)):
+        for j in range(0, size, LINE // 4):
+            prefetch(vectors, slots[i] * view.stride + j)
     for i in range(k):
         distances[i], picks[i] = np.inf, count
-    for i in range(-ahead, count):
-        if i + ahead < count:
-            for j in range(0, size, LINE // 4):
-                prefetch(vectors, slots[i + ahead] * view.stride + j)
-        if i >= 0:
-            distance = _measure(view.metric, query, at(vectors, slots[i] * view.stride), size, length)
-            if distance < distances[0]:
-                _sift_down(distances, picks, k, distance, i)
+    for first in range(0, count, _BLOCK):
+        block = min(_BLOCK, count - first)
+        for i in range(first, first + block):
+            coming = at(vectors, slots[min(i + ahead, count - 1)] * view.stride)
+            work[i - first] = _measure(view.metric, query, at(vectors, slots[i] * view.stride), coming, size, length)
+        if block == count:
+            order = retype(at(work, _BLOCK + 8), int32)
+            _order(work, count, order)
+            for i in range(k):
+                distance, picks[i] = work[order[i]], slots[order[i]]
+                distances[i] = np.sqrt(distance) if view.metric == L2 else distance
+            return
+        for i in range(block):
+            if work[i] < distances[0]:
+                _sift_down(distances, picks, k, work[i], first + i)
     for end in range(k - 1, -1, -1):
         distance, pick = distances[0], picks[0]
         _sift_down(distances, picks, end, distances[end], picks[end])
@@ -140,5 +180,5 @@ def _measure_all(metric: int, queries: np.ndarray, vectors: np.ndarray, sizes: n
         query = at(queries, q * size)
         length = np.sqrt(square(query, size))
         for _ in range(sizes[q]):
-            out[row] = _measure(metric, query, at(vectors, row * size), size, length)
+            out[row] = _measure(metric, query, at(vectors, row * size), at(vectors, row * size), size, length)
             row += 1

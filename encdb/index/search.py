@@ -4,6 +4,8 @@ The kernel reads caches that may lack a leaf or a group of rows. It then lists w
 and the caller loads that and calls again.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,14 @@ from numba import float32, float64, int8, int32, int64, uint8, uint32
 from numba.extending import register_jitable
 
 from encdb.index.beam import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
-from encdb.index.codes import LANES
+from encdb.index.buffer import BUFFER
+from encdb.index.codes import LANES, tabulate
 from encdb.index.jit import kernel, routine
-from encdb.index.layout import structure
-from encdb.index.leaves import detail_of, finish_counts, list_slabs, refine_list, scan_leaves
+from encdb.index.layout import LINE, structure
+from encdb.index.leaves import detail_of, finish_counts, leaves_work_size, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, screen, square
 from encdb.index.select import LARGEST, SLACK, count_within, gather, pad, rough_bound, trim
-from encdb.index.simd import at, pointer, prefetch, record, retype
+from encdb.index.simd import at, pointer, prefetch, record, retype, splat, store
 from encdb.index.space import COSINE, IP, project
 
 # Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
@@ -26,6 +29,7 @@ VIEW = structure(
     "metric dim stride bits unscanned space tree"  # `space` is unused by a host, whose queries come as points
     " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
     " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
+    " ids"  # by slot, if they are integers
     " sketches sketch_stride"  # a host's vectors in bytes, by slot; see `rerank.screen`
     " listed listed_rows"  # with no tree, the rows to rank
     " taper"  # see `descend`
@@ -63,14 +67,17 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
 
 
 @routine
-def _too_narrow(view: Any, bases: Any, count: int, slabs: Any, found: Any, values: Any, short: int, kth: float) -> bool:
+def _too_narrow(
+    view: Any, bases: Any, count: int, places: Any, found: Any, values: Any, short: int, kth: float
+) -> bool:
     """Whether leaves beyond those scanned may hold hits: the farther ones gave many, or lie close to the hits."""
     mean, farthest, outer, hits = 0.0, 0.0, 0, 0
     for n in range(count):
         mean, farthest = mean + bases[n] / count, max(farthest, bases[n])
     for i in range(short):
         hits += values[i] <= kth
-        outer += (values[i] <= kth) & (bases[slabs[2 * (found[i] // LANES) + 1]] > mean)
+        place = places[found[i] // LANES]
+        outer += (values[i] <= kth) & (bases[max(place, ~place)] > mean)
     clearance = min(1.5, 1.2 + 3 / count**0.5)  # in squared distance; a few leaves say less about the rest
     return 4 * outer > hits or (view.metric <= COSINE and farthest < clearance * kth)
 
@@ -94,22 +101,17 @@ def _ask(view: Any, address: int, leaves: Any, leaf_count: int, rows: Any, row_c
 
 @routine
 def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
-    """A query's three forms: in float64 for reranking, as a point for the tree, and as the codes see it."""
+    """A query in float64 for reranking, as a point for the tree, and for a host also as the codes see it."""
     if view.metric <= IP:
-        for i in range(view.stride):
-            exact[i] = query[i] if i < view.dim else 0
+        store(exact, view.stride - 16, splat(0, float64, 16))
+        for i in range(view.dim):
+            exact[i] = query[i]
         if not view.listed:
             project(view.space, query, view.metric == IP, point)
-            for i in range(view.bits):
-                coded[i] = point[i]
         return
     # A host's query is `dim` float64 values and a code. A row is two float32 halves that sum to its ciphertext.
     for i in range(view.dim):
-        exact[i] = exact[view.dim + i] = retype(query, float64)[i]
-    if view.listed:
-        return
-    for i in range(view.dim):
-        point[i] = exact[i]
+        point[i] = exact[i] = exact[view.dim + i] = retype(query, float64)[i]
     code = retype(at(query, 2 * view.dim), uint8)
     for i in range(view.bits):
         coded[i] = 2 * (code[i >> 3] >> (i & 7) & 1) - 1.0
@@ -128,7 +130,7 @@ def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, sl
         return
     size = view.dim if view.metric == PROTECTED and not view.listed else view.stride
     while True:
-        rerank(view, exact, size, found, count, k, distances, slots)
+        rerank(view, exact, size, found, count, k, distances, slots, retype(values, float64))
         if size == view.stride:
             return
         best = at(pointer(view.vectors, float32), slots[0] * view.stride)
@@ -138,30 +140,41 @@ def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, sl
 
 
 @routine
-def _answer(
-    view: Any, query: Any, k: int, probes: int, answer: Any, listing: bool, needs: int, work: Any, room: np.ndarray
-) -> int:
-    """Answer one query with its number of hits, or say why not."""
-    tree = record(view.tree, TREE)
-    exact, point = retype(at(work, 0), float64), at(work, 2 * max(view.stride, 2 * view.dim))
-    coded = at(point, tree.width)
+def _find_slots(view: Any, rows: Any, count: int, slots: Any) -> bool:
+    """Whether all the rows are cached."""
+    group_slots, group_rows, missing = pointer(view.group_slots, int32), uint32(view.group_rows), 0
+    for i in range(count):
+        group = uint32(rows[i]) // group_rows
+        slots[i], missing = group_slots[group] + rows[i] - group * group_rows, missing | group_slots[group]
+    if missing >= 0 and view.metric <= IP and not view.listed:
+        for i in range(count):  # finding a row's page takes longer than reading it
+            prefetch(pointer(view.vectors, float32), slots[i] * view.stride)
+    return missing >= 0
+
+
+@routine
+def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int, work: Any, capacity: int) -> int:
+    """Answer one query with its number of hits, or say why not. `work` has room for `capacity` scores."""
+    tree, plain, bits, listing = record(view.tree, TREE), view.metric <= IP, view.bits, not view.group_slots
+    scores, values = work, at(work, capacity)
+    found, slabs = retype(at(work, 2 * capacity), int32), retype(at(work, 3 * capacity), int32)
+    exact = retype(at(work, 4 * capacity), float64)
+    point = retype(at(exact, max(view.stride, 2 * view.dim)), float32)
+    coded = point if plain else at(point, tree.stride + view.dim)
     _prepare(view, query, exact, point, coded)
-    capacity = len(room) // 4
-    scores, values = at(room, 0), at(room, capacity)
-    found, slabs = retype(at(room, 2 * capacity), int32), retype(at(room, 3 * capacity), int32)
     leaves, count, rows, short = found, 0, pointer(view.listed_rows, uint32), view.listed
     if not short:
-        plain, leaf_spans, bits = view.metric <= IP, pointer(view.leaf_spans, int32), view.bits
-        bytewise = retype(at(coded, bits), int8)
-        spare = at(coded, bits + tree.width)
-        form, pull = quantise(point, tree.width, bytewise), float32(view.metric <= COSINE)
-        more = probes < tree.leaves
-        taper = view.taper if pull and more else 0
-        beam = _beam_for(view, probes) if more else probes
-        count, leaves, bases = descend(view.tree, point, bytewise, form, pull, beam, probes, taper, at(spare, 5 * bits))
+        spare = at(coded, bits)
+        tabled = tabulate(coded, bits, retype(spare, uint8))
+        form = quantise(point, tree.width, retype(at(spare, 2 * bits), int8))
+        spare = at(spare, 2 * bits + tree.stride)
+        pull, more = float32(view.metric <= COSINE), probes < tree.leaves
+        taper, beam = view.taper if pull and more else 0, _beam_for(view, probes) if more else probes
+        descent = at(spare, leaves_work_size(bits))
+        count, leaves, bases = descend(view.tree, point, form, tabled, pull, beam, probes, taper, descent)
         if view.metric == IP:
             remeasure(view.tree, point, leaves, bases, count)
-        size, nearest = 0, LARGEST
+        size, nearest, leaf_spans = 0, LARGEST, pointer(view.leaf_spans, int32)
         for n in range(count):
             nearest = min(nearest, bases[n])
             if leaf_spans[2 * leaves[n]] < 0:
@@ -172,8 +185,9 @@ def _answer(
             return _WIDER
         if size + LANES * count + SLACK > capacity:
             return _CRAMPED
-        read = list_slabs(view, leaves, count, slabs)
-        scan_leaves(view, coded, leaves, bases, slabs, read, spare, scores)
+        slab_list = slabs, retype(at(slabs, capacity // 4), float32), at(slabs, capacity // 2)
+        read = list_slabs(view, leaves, bases, count, slab_list)
+        scan_leaves(view, point, tabled, leaves, slab_list, read, spare, scores)
         depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
         wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
         pad(scores, read * LANES)
@@ -182,14 +196,15 @@ def _answer(
         bound, most = rough_bound(scores, read * LANES, wanted, values), 2 * wanted if refined else wanted
         short = gather(scores, read * LANES, max(bound, blur), most + _MOST_BLURRED * (blur > bound), values, found)
         if plain:
-            refine_list(view, point, bytewise, form, leaves, slabs, found, values, short, spare)
+            refine_list(view, point, form, leaves, slab_list, found, values, short, spare)
         elif refined:
             finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
         pad(values, short)
         short = trim(values, found, short, min(max(depth, count_within(values, short, blur)), depth + _MOST_BLURRED))
         if view.handicaps and more:
             pad(values, short)
-            if _too_narrow(view, bases, count, slabs, found, values, short, rough_bound(values, short, k, scores)):
+            kth = rough_bound(values, short, k, scores)
+            if _too_narrow(view, bases, count, slab_list[2], found, values, short, kth):
                 return _WIDER
         rows = retype(scores, uint32)
         for i in range(short):
@@ -198,46 +213,46 @@ def _answer(
         for i in range(short):
             answer[i] = rows[i]
         return short
-    for i in range(short):
-        group = uint32(rows[i]) // uint32(view.group_rows)
-        found[i] = pointer(view.group_slots, int32)[group]
-        if found[i] < 0:
-            _ask(view, needs, leaves, count, rows, short)
-            return _MISSING
-        found[i] += rows[i] - group * view.group_rows
-        if view.metric <= IP and not view.listed:  # finding a row's page takes longer than reading it
-            prefetch(pointer(view.vectors, float32), found[i] * view.stride)
+    if not _find_slots(view, rows, short, found):
+        _ask(view, needs, leaves, count, rows, short)
+        return _MISSING
     hits = min(k, short)
     if view.metric == PROTECTED and not view.listed:
         short = screen(view, point, found, short, hits, scores, values, retype(slabs, float32))
-    _rank(view, exact, found, values, short, hits, answer, retype(at(answer, k), float64))
+    _rank(view, exact, found, values, short, hits, at(answer, k), retype(answer, float64))
+    for i in range(hits if view.ids else 0):
+        answer[2 * k + i] = pointer(view.ids, int64)[answer[k + i]]
     return hits
 
 
 @kernel
-def search(address: int, queries: np.ndarray, k: int, probes: int, answers: np.ndarray, needs: int) -> int:
-    """Answer the queries that are not answered yet. Returns how many missed the cache.
+def _search(address: int, queries: Any, count: int, k: int, probes: int, answers: Any, needs: int) -> int:
+    """Answer those of `count` queries that are not answered yet. Returns how many missed the cache.
 
-    A row of `answers` is `k` slots, their distances and a state; or, where the view has no vectors, the row numbers of
-    the short list and a state. That is 0 at first, the number of hits once answered, and between those minus the
-    probes needed. The search stops at the first miss, or with the address of `NEEDS`, when those are half full.
+    A row of `answers` is `k` distances, their slots, their ids if those are integers, and a state; or, where the view
+    has no vectors, the row numbers of the short list and a state. That is 0 at first, the number of hits once
+    answered, and between those minus the probes needed. The search stops at the first miss, or with the address of
+    `NEEDS`, when those are half full.
     """
-    view, width, lists = record(address, VIEW), answers.shape[1], record(needs, NEEDS)
-    tree = record(view.tree, TREE)
-    fixed = 2 * max(view.stride, 2 * view.dim) + 2 * tree.width + 6 * view.bits
-    work, room, left = np.empty(fixed + work_size(view.tree), np.float32), np.empty(0, np.float32), 0
-    for q in range(len(queries)):
-        query, answer, state = at(queries, q * queries.shape[1]), at(answers, q * width), answers[q, width - 1]
-        wanted = -state if state else probes
-        scores = 0
+    view, lists = record(address, VIEW), record(needs, NEEDS)
+    tree, floats, width = record(view.tree, TREE), queries[1] // (4 * count), answers[1] // (8 * count)
+    forms = 2 * max(view.stride, 2 * view.dim) + view.dim + 2 * tree.stride + 3 * view.bits
+    fixed = forms + leaves_work_size(view.bits) + work_size(view.tree)
+    work, capacity, left = np.empty(0, np.float32), 0, 0
+    for q in range(count):
+        query, answer = at(pointer(queries[0], float32), q * floats), at(pointer(answers[0], int64), q * width)
+        for i in range(floats, 2 * floats * (q + 1 < count), LINE // 4):
+            prefetch(query, i)
+        state = answer[width - 1]
+        wanted, scores = -state if state else probes, 0
         while state <= 0:
-            scores = max(scores, view.listed + _SCORES_PER_LEAF * (min(wanted, tree.leaves) + 16))
-            if len(room) < 4 * scores:
-                room = np.empty(4 * scores, np.float32)
-            hits = _answer(view, query, k, wanted, answer, not view.group_slots, needs, work, room)
+            scores = max(scores, (view.listed + 15) // 16 * 16 + _SCORES_PER_LEAF * (min(wanted, tree.leaves) + 16))
+            if capacity < scores:
+                work, capacity = np.empty(4 * scores + fixed, np.float32), scores
+            hits = _answer(view, query, k, wanted, answer, needs, at(work, 0), capacity)
             state = answer[width - 1] = hits if hits > 0 else -wanted
             if hits == _CRAMPED:
-                scores = len(room) // 2
+                scores = 2 * capacity
             elif hits == _WIDER:
                 wanted *= _WIDENING
             elif hits <= 0:
@@ -246,3 +261,9 @@ def search(address: int, queries: np.ndarray, k: int, probes: int, answers: np.n
                     return left
                 break
     return left
+
+
+@cache
+def compiled() -> Callable[[int, Any, int, int, int, Any, int], int]:
+    """`_search` without numba's dispatch, for float32 queries and int64 answers in any contiguous memory."""
+    return _search.compile((int64, BUFFER, int64, int64, int64, BUFFER, int64))

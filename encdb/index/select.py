@@ -11,10 +11,11 @@ from numba import float32, int32, int64
 from encdb.index.jit import routine
 from encdb.index.simd import (
     at_most,
+    convert,
+    count_bits,
     greatest,
     least,
     load,
-    lowest_bit,
     maximum,
     minimum,
     retype,
@@ -27,6 +28,8 @@ from encdb.index.simd import (
 
 LARGEST = np.finfo(np.float32).max
 SLACK = 64
+COUNTING = np.arange(8, dtype=np.int32)
+_SET_BITS = np.array([sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8).ravel()
 
 
 @routine
@@ -104,21 +107,28 @@ def tapered_bound(scores: Any, size: int, budget: float, fewest: int, values: An
 
 
 @routine
-def gather(scores: Any, size: int, bound: float, most: int, values: Any, positions: Any) -> int:
-    """Write the scores within `bound`, or the smallest `most` of them, and their positions, in order of position."""
-    # First list the stretches that hold any, then walk their bits: neither loop has a branch to mispredict.
-    masks, stretches = retype(values, int32), 0
+def list_within(scores: Any, size: int, bound: float, work: Any, positions: Any) -> int:
+    """Write the positions of the scores within `bound`, and return their number."""
+    # First list the stretches that hold any, then spell out their bits: neither loop has a branch to mispredict.
+    masks, stretches = retype(work, int32), 0
     for i in range(0, size, 32):
         bits = at_most(load(scores, i, 32), bound)
         masks[2 * stretches], masks[2 * stretches + 1] = bits, i
         stretches += bits != 0
-    count = stretch = 0
-    while stretch < stretches:
-        bits = masks[2 * stretch]
-        positions[count] = masks[2 * stretch + 1] + lowest_bit(bits)
-        masks[2 * stretch] = bits = int32(bits & bits - 1)
-        stretch += bits == 0
-        count += 1
+    count = 0
+    for stretch in range(stretches):
+        bits, first = masks[2 * stretch], masks[2 * stretch + 1]
+        for shift in range(0, 32, 8):
+            byte = bits >> shift & 255
+            store(positions, count, convert(load(_SET_BITS, 8 * byte, 8), int32) + (first + shift))
+            count += count_bits(byte)
+    return count
+
+
+@routine
+def gather(scores: Any, size: int, bound: float, most: int, values: Any, positions: Any) -> int:
+    """Write the scores within `bound`, or the smallest `most` of them, and their positions, in order of position."""
+    count = list_within(scores, size, bound, values, positions)
     for i in range(count):
         values[i] = scores[positions[i]]
     return trim(values, positions, count, most)

@@ -254,6 +254,17 @@ def fold16(typing: Any, vector: Any) -> Any:
     return result(vector), lambda context, builder, sig, args: _halve(builder, "add", vector.dtype, args[0], 16)
 
 
+@intrinsic
+def add_pairs(typing: Any, vector: Any) -> Any:
+    """Half as many lanes, each the sum of two neighbours."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        even, odd = (_shuffle(builder, args[0], args[0], range(first, vector.lanes, 2)) for first in (0, 1))
+        return _arithmetic(builder, "add", vector.dtype, even, odd)
+
+    return Vector(vector.dtype, vector.lanes // 2)(vector), lower
+
+
 @_operation
 def exchange(typing: Any, vector: Any, distance: Any) -> Any:
     """Lane i takes lane i ^ distance."""
@@ -263,15 +274,21 @@ def exchange(typing: Any, vector: Any, distance: Any) -> Any:
     return vector(vector, distance), lambda context, builder, sig, args: _shuffle(builder, args[0], args[0], order)
 
 
-@intrinsic
-def at_most(typing: Any, vector: Any, bound: Any) -> Any:
-    """An integer whose bit i says whether float lane i is at most `bound`, a scalar or a vector."""
+def _comparison(name: str, relation: str) -> Any:
+    """An integer whose bit i says whether float lane i stands so to `bound`, a scalar or a vector."""
 
-    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        lanes = builder.fcmp_ordered("<=", args[0], _as_vector(context, builder, args[1], bound, vector))
-        return builder.zext(builder.bitcast(lanes, ir.IntType(vector.lanes)), I64)
+    def compare(typing: Any, vector: Any, bound: Any) -> Any:
+        def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+            lanes = builder.fcmp_ordered(relation, args[0], _as_vector(context, builder, args[1], bound, vector))
+            return builder.zext(builder.bitcast(lanes, ir.IntType(vector.lanes)), I64)
 
-    return types.int64(vector, bound), lower
+        return types.int64(vector, bound), lower
+
+    compare.__name__ = compare.__qualname__ = name
+    return intrinsic(compare)
+
+
+at_most, below = _comparison("at_most", "<="), _comparison("below", "<")
 
 
 @intrinsic

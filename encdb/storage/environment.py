@@ -303,18 +303,16 @@ class Environment:
     def get(self, key: bytes) -> bytes | None:
         """One value. Every search asks for the same one, which is not read again until there has been a commit."""
         with self._mutex:
-            if monotonic() < self._sound_until:
+            last_key, version, value = self._last
+            if key is last_key and monotonic() < self._sound_until:
                 try:
-                    return self._get(self._env.begin(), key)  # type: ignore[union-attr]
+                    if self._env.begin().id() == version:  # type: ignore[union-attr]
+                        return value
                 except lmdb.Error:
                     pass  # `view` mends it, or says what is wrong
             self._last = None, 0, None
-            return self.view(lambda txn: self._get(txn, key))
-
-    def _get(self, txn: "lmdb.Transaction[Any]", key: bytes) -> bytes | None:
-        if key is not self._last[0] or txn.id() != self._last[1]:
-            self._last = key, txn.id(), txn.get(key)
-        return self._last[2]
+            self._last = self.view(lambda txn: (key, txn.id(), txn.get(key)))
+            return self._last[2]
 
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
         """Each key's latest value, or else one that a pin keeps."""

@@ -10,9 +10,10 @@ from encdb.index import codes, select, split
 from encdb.index.beam import quantise
 from encdb.index.kmeans import nearest, partition
 from encdb.index.layout import Layout, addresses
+from encdb.index.leaves import refine_list, scan_leaves
 from encdb.index.rerank import exact_distances, screen, sketches
 from encdb.index.search import VIEW
-from encdb.index.simd import at, record
+from encdb.index.simd import at, record, retype
 from encdb.index.space import ROUNDS, Space, first_invalid, width_of
 from encdb.index.tree import Tree
 
@@ -100,15 +101,14 @@ def test_a_wide_beam_finds_the_nearest_leaf(leaves, depth):
 
 
 @numba.njit
-def estimate(query, slab, details, scores, refined):
-    bits = len(query)
-    tables, bytewise = np.zeros(8 * bits, np.uint8), np.zeros(bits + 128, np.int8)
-    step, floor = codes.tabulate(at(query, 0), bits, at(tables, 0))
-    codes.scan(at(slab, 0), bits, at(tables, 0), step, floor, np.float32(0), at(scores, 0))
-    step, query_sum, _ = quantise(at(query, 0), bits, at(bytewise, 0))
-    for row in range(len(details)):
-        refined[row] = scores[row] + codes.refine(at(details[row], 4), bits, at(bytewise, 0), step, query_sum)
-    return tables, bytewise  # keeps them alive to the end
+def estimate(address, query, size, scores, refined, zeros, lanes, work):
+    view, point, bits, zero = record(address, VIEW), at(query, 0), len(query), at(zeros, 0)
+    listing = zero, retype(zero, numba.float32), zero
+    tabled = codes.tabulate(point, bits, retype(at(work[0], 0), numba.uint8))
+    scan_leaves(view, point, tabled, zero, listing, 1, at(work[1], 0), at(scores, 0))
+    refined[:] = scores
+    form = quantise(point, bits, retype(at(work[0], 0), numba.int8))
+    refine_list(view, point, form, zero, listing, at(lanes, 0), at(refined, 0), size, at(work[1], 0))
 
 
 def estimates(query, entries, bits):
@@ -116,7 +116,9 @@ def estimates(query, entries, bits):
     details = np.zeros((1, codes.LANES, 4 + codes.detail_bytes(bits)), np.uint8)
     codes.pack(entries, np.arange(len(entries), dtype=np.uint32), np.array([len(entries)]), slab, details)
     scores, refined = np.zeros((2, codes.LANES), np.float32)
-    estimate(query, slab[0], details[0], scores, refined)
+    view = Layout(VIEW, bits=bits, slabs=slab, details=details, detail_stride=details.shape[2])
+    zeros, lanes, work = np.zeros(1, np.int32), np.arange(32, dtype=np.int32), np.zeros((2, 4 * bits + 256), np.float32)
+    estimate(view.address, query, len(entries), scores, refined, zeros, lanes, work)
     assert np.isinf(scores[len(entries) :]).all()
     return scores[: len(entries)], refined[: len(entries)]
 
