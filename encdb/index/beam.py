@@ -30,14 +30,15 @@ from encdb.index.simd import (
     splat,
     store,
     total,
+    view,
 )
 
 TREE = structure(
     "width depth root leaves centroids remote margins"
     " families"  # each node's first slab, and its number of children
-    " lanes slabs offsets stride terms"  # each lane of a slab has a row of `offsets`, and a scale, constant and node
+    " lanes slabs offsets stride terms children"  # each lane of a slab has its offsets, scale and constant, and node
 )
-_TERMS, _BLOCK = 4, 32
+_BLOCK = 32
 OVER, EXTRA, RATIO = 0.75, 12, 3
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
 _UNRESOLVED = 1 / 12
@@ -80,7 +81,8 @@ class Beam:
             slabs=aligned((lanes // LANES, slab_bytes(self.width // 8)), np.uint8),
             offsets=aligned((lanes, stride), np.uint8),
             stride=stride,
-            terms=aligned((lanes, _TERMS), np.float32),
+            terms=np.zeros((lanes, 2), np.float32),
+            children=np.zeros(lanes, np.int32),
         )
         order = nodes[np.argsort(owners.astype(np.min_scalar_type(root)), kind="stable")]
         _pack(self.layout.address, order, np.zeros((2, self.width), np.float32))
@@ -151,8 +153,8 @@ def _pack(address: int, order: np.ndarray, scratch: np.ndarray) -> None:
                 whole = convert(gap * (float32(1) / step) + 63.5, int32)
                 store(pointer(tree.offsets, uint8), lane * tree.stride + i, convert(whole, uint8))
                 sums += gap * gap + centre * (convert(whole, float32) - 63) * (2 * step)
-            terms = at(pointer(tree.terms, float32), lane * _TERMS)
-            terms[0], terms[1], retype(terms, int32)[2] = -2 * step, total(sums) + margin, child
+            terms = at(pointer(tree.terms, float32), 2 * lane)
+            terms[0], terms[1], pointer(tree.children, int32)[lane] = -2 * step, total(sums) + margin, child
         first += families[2 * node + 1]
 
 
@@ -168,86 +170,79 @@ def remeasure(address: int, point: Any, nodes: Any, scores: Any, count: int) -> 
 
 
 @routine
-def _node_at(tree: Any, lane: int) -> int:
-    return pointer(tree.terms, int32)[lane * _TERMS + 2]
+def _list_all(tree: Any, nodes: Any, values: Any, count: int, lanes: Any, bases: Any) -> None:
+    """Write the lane of each child of the nodes, and its parent's score."""
+    families, size = pointer(tree.families, int32), 0
+    for n in range(count):
+        first, children = families[2 * nodes[n]] * LANES, families[2 * nodes[n] + 1]
+        for i in range(0, children, 8):
+            store(lanes, size + i, load(COUNTING, 0, 8) + (first + i))
+            store(bases, size + i, splat(values[n], float32, 8))
+        size += children
 
 
 @routine
-def _sift(
-    tree: Any,
-    tabled: Any,
-    nodes: Any,
-    values: Any,
-    count: int,
-    wanted: int,
-    blur: float,
-    lanes: Any,
-    work: Any,
-    room: int,
+def _list_best(
+    tree: Any, tabled: Any, nodes: Any, values: Any, count: int, wanted: int, blur: float, lanes: Any, bases: Any
 ) -> int:
-    """List the `lanes` of the children whose codes look best, and in `values` their parents' scores."""
-    families, slabs, bases, scores = (
-        pointer(tree.families, int32),
-        retype(work, int32),
-        at(work, room // 2),
-        at(work, room),
-    )
-    read = 0
+    """As `_list_all`, for about `wanted` children whose codes look best, and all within `blur`. Returns their number."""
+    families, room, read = pointer(tree.families, int32), tree.lanes + 2 * SLACK, 0
+    scores, slabs, starts = at(bases, room), retype(at(bases, 2 * room), int32), at(bases, 2 * room + room // 2)
     for n in range(count):
         first, size = families[2 * nodes[n]], (families[2 * nodes[n] + 1] + LANES - 1) // LANES
         for i in range(0, size, 8):
             store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
-            store(bases, read + i, splat(values[n], float32, 8))
+            store(starts, read + i, splat(values[n], float32, 8))
         read += size
-    scan(pointer(tree.slabs, uint8), tree.width, slabs, bases, int64(0), read, read, tabled, scores)
+    scan(pointer(tree.slabs, uint8), tree.width, slabs, starts, int64(0), read, read, tabled, scores)
     pad(scores, read * LANES)
-    bound = max(rough_bound(scores, read * LANES, wanted, values), blur)
-    size = list_within(scores, read * LANES, bound, values, lanes)
+    size = list_within(scores, read * LANES, max(rough_bound(scores, read * LANES, wanted, values), blur), values, lanes)
     for i in range(size):
-        lanes[i], values[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), bases[lanes[i] >> 5]
+        lane, bases[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), starts[lanes[i] >> 5]
+        lanes[i] = lane
+        prefetch(pointer(tree.terms, float32), 2 * lane)
+        for j in range(0, tree.stride, 2 * LINE):
+            prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j)
+            prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j + LINE)
     return size
 
 
 @routine
-def _score(
-    tree: Any, point: Any, form: Any, pull: float, lanes: Any, bases: Any, size: int, scores: Any, work: Any
-) -> None:
-    """The scores of the children in `lanes`, from their offsets and their parents' scores."""
+def _score(tree: Any, point: Any, form: Any, pull: float, lanes: Any, bases: Any, size: int, ahead: int, scores: Any) -> None:
+    """The scores of the children in `lanes`, from their offsets. It fetches the rows that lie `ahead` in the list."""
     (query, step, query_sum, square), stride = form, tree.stride
-    offsets, terms = pointer(tree.offsets, uint8), pointer(tree.terms, float32)
-    sums, scales, ahead = retype(work, int32), at(work, 8 * _BLOCK), PREFETCH_BYTES // stride + 4
+    offsets, terms, room = pointer(tree.offsets, uint8), pointer(tree.terms, int64), tree.lanes + 2 * SLACK
+    sums, pairs = retype(at(scores, room), int32), retype(at(scores, room + 8 * _BLOCK), int64)
     store(lanes, size, splat(lanes[0], int32, 8))
-    fetched = 0
     for first in range(0, size, _BLOCK):
         block = min(_BLOCK, size - first)
-        for i in range(first, first + block, 4):
-            while fetched < min(i + ahead, size):
-                prefetch(terms, lanes[fetched] * _TERMS)
-                for j in range(0, stride, 2 * LINE):
-                    prefetch(offsets, lanes[fetched] * stride + j)
-                    prefetch(offsets, lanes[fetched] * stride + j + LINE)
-                fetched += 1
+        for i in range(0, block, 4):
+            four, coming = at(lanes, first + i), lanes[min(first + i + ahead, size)]
+            prefetch(terms, coming)
             a = b = c = d = splat(0, int32, 8)
             for j in range(0, stride, 32):
                 part = load(query, j, 32)
-                a = dot4(a, load(offsets, lanes[i] * stride + j, 32), part)
-                b = dot4(b, load(offsets, lanes[i + 1] * stride + j, 32), part)
-                c = dot4(c, load(offsets, lanes[i + 2] * stride + j, 32), part)
-                d = dot4(d, load(offsets, lanes[i + 3] * stride + j, 32), part)
-            for row, parts in ((i, a), (i + 1, b), (i + 2, c), (i + 3, d)):
-                store(sums, 8 * (row - first), parts)
-                scales[row - first], scores[row] = terms[lanes[row] * _TERMS], terms[lanes[row] * _TERMS + 1]
+                prefetch(offsets, coming * stride + 4 * j * (ahead > 0))
+                prefetch(offsets, coming * stride + 4 * j * (ahead > 0) + LINE)
+                a = dot4(a, load(offsets, four[0] * stride + j, 32), part)
+                b = dot4(b, load(offsets, four[1] * stride + j, 32), part)
+                c = dot4(c, load(offsets, four[2] * stride + j, 32), part)
+                d = dot4(d, load(offsets, four[3] * stride + j, 32), part)
+            for row, parts in ((0, a), (1, b), (2, c), (3, d)):
+                store(sums, 8 * (i + row), parts)
+                pairs[i + row] = terms[four[row]]
         for i in range(0, block, 8):
             products = convert(add_pairs(add_pairs(add_pairs(load(sums, 8 * i, 64)))), float32) - 63 * query_sum
-            scale = load(scales, i, 8)
-            found = products * (scale * step) + (load(scores, first + i, 8) * pull + load(bases, first + i, 8))
+            scale = view(convert(load(pairs, i, 8), int32), float32)
+            constant = view(convert(load(pairs, i, 8) >> 32, int32), float32)
+            found = products * (scale * step) + (constant * pull + load(bases, first + i, 8))
             store(scores, first + i, found)
             # 110 * width * scale^2 is about the offset's squared length.
             unresolved = at_most(found, (scale * scale * (110 * tree.width) + square) * _UNRESOLVED) if pull else 0
             unresolved &= (1 << min(8, block - i)) - 1
             while unresolved:
                 child = first + i + lowest_bit(unresolved)
-                scores[child] = _exact_score(tree, point, _node_at(tree, lanes[child]))
+                scores[child] = _exact_score(tree, point, pointer(tree.children, int32)[lanes[child]])
                 unresolved &= unresolved - 1
 
 
@@ -270,18 +265,14 @@ def descend(
         size, nearest, wanted = 0, LARGEST, beam if level else probes
         for n in range(count):
             size, nearest = size + families[2 * nodes[n] + 1], min(nearest, values[n])
-        sifted = int(wanted * OVER) + EXTRA
+        sifted, ahead = int(wanted * (OVER if taper > level else 1.25)) + EXTRA, 0
         if pull and size > RATIO * sifted and nearest > _UNSCANNED * square:
-            blur = float32(_BLUR * nearest / tree.width**0.5)
-            size, parents = _sift(tree, tabled, nodes, values, count, sifted, blur, lanes, bases, room), values
+            blur = float32(_BLUR * nearest / np.sqrt(tree.width))
+            size = _list_best(tree, tabled, nodes, values, count, sifted, blur, lanes, bases)
         else:
-            size, parents = 0, bases
-            for n in range(count):
-                for i in range(0, families[2 * nodes[n] + 1], 8):
-                    store(lanes, size + i, load(COUNTING, 0, 8) + (families[2 * nodes[n]] * LANES + i))
-                    store(bases, size + i, splat(values[n], float32, 8))
-                size += families[2 * nodes[n] + 1]
-        _score(tree, point, form, pull, lanes, parents, size, scores, at(work, 5 * room))
+            _list_all(tree, nodes, values, count, lanes, bases)
+            ahead = PREFETCH_BYTES // tree.stride + 4
+        _score(tree, point, form, pull, lanes, bases, size, ahead, scores)
         pad(scores, size)
         if level < taper:
             share = wanted // 3 if taper == DEFAULT_TAPER else max(wanted // 8, min(wanted // 4, 16))
@@ -291,7 +282,7 @@ def descend(
             bound = rough_bound(scores, size, wanted, values)
         count = gather(scores, size, bound, wanted, values, nodes)
         for n in range(count):
-            nodes[n] = _node_at(tree, lanes[nodes[n]])
+            nodes[n] = pointer(tree.children, int32)[lanes[nodes[n]]]
         if level and not pull:
             remeasure(address, point, nodes, values, count)
     return count, nodes, values
@@ -299,7 +290,7 @@ def descend(
 
 @routine
 def work_size(address: int) -> int:
-    return 5 * (record(address, TREE).lanes + 2 * SLACK) + 9 * _BLOCK
+    return 6 * (record(address, TREE).lanes + 2 * SLACK) + 10 * _BLOCK
 
 
 @kernel

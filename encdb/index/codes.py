@@ -29,6 +29,7 @@ from encdb.index.simd import (
     lookup,
     maximum,
     minimum,
+    narrow,
     prefetch,
     register_bytes,
     retype,
@@ -43,7 +44,7 @@ TERM_BYTES = 4
 HAMMING_TERMS = np.array([0x3F80], "<u4").view(np.uint8)  # bias 0, factor 1
 _EMPTY = 0x7F800000  # bias infinity, factor 0
 _DETAIL_STEP = 0.56  # of the factor: about the best for Gaussian coordinates
-_SIGNS = np.array([[1 if nibble >> bit & 1 else -1 for nibble in range(16)] for bit in range(4)], np.float32).ravel()
+_SIGNS = np.array([[1 if nibble >> bit & 1 else -1 for nibble in range(8)] for bit in range(3)], np.float32).ravel()
 
 
 def detail_bytes(bits: int) -> int:
@@ -189,14 +190,14 @@ def tabulate(query: Any, bits: int, tables: Any) -> tuple[Any, float, int]:
         peaks = maximum(sizes + exchange(sizes, 2), peaks)
     middle = 30 if bits <= 4096 else 14  # four entries must sum within a byte, and all of them within 16 bits
     step = 2 * greatest(peaks) / middle
-    for nibble in range(bits // 4):
-        part = at(query, 4 * nibble)
-        sums = load(_SIGNS, 0, 16) * part[0] + load(_SIGNS, 16, 16) * part[1]
-        sums += load(_SIGNS, 32, 16) * part[2] + load(_SIGNS, 48, 16) * part[3]
-        table = convert(convert(sums * (-2 / step) + (middle + 0.5), int32), uint8)
-        place = (nibble & 1) * 4 * bits + nibble // 2 * LANES
-        store(tables, place, table)
-        store(tables, place + 16, table)
+    a, b, c = load(_SIGNS, 0, 8) * (-2 / step), load(_SIGNS, 8, 8) * (-2 / step), load(_SIGNS, 16, 8) * (-2 / step)
+    d = splat(-2 / step, float32, 8)
+    for i in range(0, bits, 8):
+        for half in (0, 4):
+            part = at(query, i + half)
+            sums = splat(middle + 0.5, float32, 8) + a * part[0] + b * part[1] + c * part[2]
+            table = narrow(convert(sums - d * part[3], int32), convert(sums + d * part[3], int32))
+            store(tables, half * bits + 4 * i, table)
     return tables, float32(step), middle * (bits // 4)
 
 

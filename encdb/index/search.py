@@ -4,6 +4,7 @@ The kernel reads caches that may lack a leaf or a group of rows. It then lists w
 and the caller loads that and calls again.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -53,7 +54,7 @@ def _beam_for(view: Any, probes: int) -> int:
 @routine
 def _scanned_for(bits: int, k: int, leaves: int) -> int:
     """How many rows go from the scan to be refined. Longer codes need fewer."""
-    return int(k + (k * (leaves + 8)) ** 0.5 * 40 / bits**0.5)
+    return int(k + 40 * math.sqrt(k * (leaves + 8) / bits))
 
 
 @register_jitable
@@ -62,8 +63,8 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
     if metric == HAMMING:
         return k
     if metric == PROTECTED:
-        return int(2 * k + (k * probes) ** 0.5 * 3400 / min(bits, 700))
-    return int(k + 1 + (k * (probes + 8)) ** 0.5 * 4.7 / bits**0.5)
+        return int(2 * k + math.sqrt(k * probes) * 3400 / min(bits, 700))
+    return int(k + 1 + 4.7 * math.sqrt(k * (probes + 8) / bits))
 
 
 @routine
@@ -78,7 +79,7 @@ def _too_narrow(
         hits += values[i] <= kth
         place = places[found[i] // LANES]
         outer += (values[i] <= kth) & (bases[max(place, ~place)] > mean)
-    clearance = min(1.5, 1.2 + 3 / count**0.5)  # in squared distance; a few leaves say less about the rest
+    clearance = min(1.5, 1.2 + 3 / math.sqrt(count))  # in squared distance; a few leaves say less about the rest
     return 4 * outer > hits or (view.metric <= COSINE and farthest < clearance * kth)
 
 
@@ -192,7 +193,7 @@ def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int,
         wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
         pad(scores, read * LANES)
         # Codes cannot tell apart rows that lie within their error of the query, such as near copies: all go on.
-        blur = float32(_BLUR * nearest / bits**0.5 if pull and not listing else -np.inf)
+        blur = float32(_BLUR * nearest / math.sqrt(bits) if pull and not listing else -np.inf)
         bound, most = rough_bound(scores, read * LANES, wanted, values), 2 * wanted if refined else wanted
         short = gather(scores, read * LANES, max(bound, blur), most + _MOST_BLURRED * (blur > bound), values, found)
         if plain:

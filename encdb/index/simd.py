@@ -265,6 +265,17 @@ def add_pairs(typing: Any, vector: Any) -> Any:
     return Vector(vector.dtype, vector.lanes // 2)(vector), lower
 
 
+@intrinsic
+def narrow(typing: Any, low: Any, high: Any) -> Any:
+    """The lanes of two int32 vectors, 0 to 255, as bytes; and those once more."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        joined = builder.trunc(_shuffle(builder, *args, range(2 * low.lanes)), ir.VectorType(I8, 2 * low.lanes))
+        return _shuffle(builder, joined, joined, [*range(2 * low.lanes)] * 2)
+
+    return Vector(types.uint8, 4 * low.lanes)(low, high), lower
+
+
 @_operation
 def exchange(typing: Any, vector: Any, distance: Any) -> Any:
     """Lane i takes lane i ^ distance."""

@@ -87,7 +87,7 @@ def _rotate(point: Any, width: int, signs: Any) -> None:
     while 2 * size <= width:
         size *= 2
     half = width // 2
-    norm = size**-0.5
+    norm = 1 / np.sqrt(size)
     for turn in range(ROUNDS):
         for i in range(0, half, 16):
             low = load(point, i, 16) * load(signs, turn * width + i, 16)
