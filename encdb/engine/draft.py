@@ -24,7 +24,7 @@ from encdb.engine.searcher import Ranking, Searcher
 from encdb.engine.settings import SHARED_TABLES, Settings
 from encdb.engine.snapshot import LEAF_SHARE
 from encdb.engine.table import Table
-from encdb.index.beam import DEFAULT_TAPER
+from encdb.index.descent import DEFAULT_TAPER
 from encdb.index.jit import beside
 from encdb.index.search import PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space

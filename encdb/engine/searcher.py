@@ -9,10 +9,11 @@ import numpy as np
 from encdb.engine.cache import LeafCache, RowArena, RowCache
 from encdb.engine.found import Found
 from encdb.engine.locks import ForkSafeLock
-from encdb.index.beam import TREE, Beam
+from encdb.index.beam import Beam
+from encdb.index.descent import TREE
 from encdb.index.jit import cores, parallel, spans
 from encdb.index.kmeans import likeness_order
-from encdb.index.layout import Layout
+from encdb.index.layout import Layout, round_up
 from encdb.index.search import NEEDS, VIEW, compiled, depth_for
 from encdb.index.space import Space
 
@@ -88,7 +89,7 @@ class Searcher:
                 handicaps=0 if self._handicaps is None else self._handicaps,
                 bits=self._bits,
                 tree=self._beam.layout if self._beam else _NO_TREE,
-                stride=self._rows.stride if self._rows else ranking.dim,
+                stride=self._rows.stride if self._rows else round_up(ranking.dim, 16),
                 group_rows=self._rows.group_rows if self._rows else 1,
                 listed=len(self._listed),
                 listed_rows=self._listed,

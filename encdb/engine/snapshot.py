@@ -11,7 +11,7 @@ from encdb.engine.packing import unpack
 from encdb.engine.root import State
 from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
-from encdb.index.beam import DEFAULT_TAPER, FULL_TAPER
+from encdb.index.descent import DEFAULT_TAPER, FULL_TAPER
 from encdb.index.search import HAMMING, PROTECTED
 from encdb.index.tree import Tree
 from encdb.lazy import cached_property

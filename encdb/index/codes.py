@@ -211,12 +211,16 @@ def _look_up(codes: Any, tables: Any, highs: Any, i: int) -> Any:
 
 
 @routine
-def _write_scores(mixed: Any, odd: Any, slab: Any, step: float, zero: int, base: float, scores: Any) -> None:
+def _write_scores(mixed: Any, odd: Any, slab: Any, step: float, zero: int, base: float, scores: Any) -> Any:
     """`mixed` sums pairs of bytes, and `odd` their upper ones. Each signed count goes to the top of a 32-bit lane."""
     evens, odds = view(fold16(mixed - (odd << 8)) - zero, int32), view(fold16(odd) - zero, int32)
+    lows = splat(np.inf, float32, 8)
     for first, counts in ((0, evens << 16), (8, odds << 16), (16, evens & 0xFFFF0000), (24, odds & 0xFFFF0000)):
         factors, biases = split_terms(load(retype(slab, uint32), first, 8))
-        store(scores, first, convert(counts, float32) * (factors * (step * float32(2**-16))) + (biases + base))
+        found = convert(counts, float32) * (factors * (step * float32(2**-16))) + (biases + base)
+        store(scores, first, found)
+        lows = minimum(found, lows)
+    return lows
 
 
 @routine
@@ -225,10 +229,11 @@ def scan(
 ) -> None:
     """Estimate the scores of the rows in `slabs[start:end]`, and meanwhile fetch later slabs, up to `read`.
 
-    `tabled` is what `tabulate` returned. Slabs go in pairs, which share the loading of the tables.
+    `tabled` is what `tabulate` returned. After the `read` slabs' scores come their *lows*, for `select.list_scanned`:
+    eight for each slab, the least of four rows each. Slabs go in pairs, which share the loading of the tables.
     """
     (tables, step, zero), size = tabled, LANES * (TERM_BYTES + bits // 8)
-    highs, ahead = at(tables, 4 * bits), PREFETCH_BYTES // size + 2
+    highs, ahead, lows = at(tables, 4 * bits), PREFETCH_BYTES // size + 2, at(scores, read * LANES)
     for i in range(start, min(ahead, read)):
         for line in range(0, size, LINE):
             prefetch(stored, slabs[i] * size + line)
@@ -251,5 +256,5 @@ def scan(
             a, b = a + sums, b + (sums >> 8)
             sums = _look_up(at(right, 2 * LINE), tables, highs, place)
             c, d = c + sums, d + (sums >> 8)
-        _write_scores(a, b, left, step, zero, bases[i], at(scores, i * LANES))
-        _write_scores(c, d, right, step, zero, bases[j], at(scores, j * LANES))
+        store(lows, 8 * i, _write_scores(a, b, left, step, zero, bases[i], at(scores, i * LANES)))
+        store(lows, 8 * j, _write_scores(c, d, right, step, zero, bases[j], at(scores, j * LANES)))

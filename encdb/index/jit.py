@@ -41,6 +41,11 @@ def routine(function: Callable[..., Any]) -> Any:
     return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
+def inlined(function: Callable[..., Any]) -> Any:
+    """A routine with one caller, compiled as part of it. LLVM would otherwise compile its callees once more."""
+    return numba.njit(inline="always", **_OPTIONS)(function)
+
+
 def summation(function: Callable[..., Any]) -> Any:
     """A routine whose sums may be reordered, which lets LLVM vectorise them."""
     return numba.njit(no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import float32
 
-from encdb.index.beam import squared_distance
+from encdb.index.descent import squared_distance
 from encdb.index.jit import kernel, parallel, routine, spans
 from encdb.index.simd import at, at_most, least, load, lowest_bit, splat, store
 from encdb.index.space import Space

@@ -4,9 +4,9 @@ from typing import Any
 
 from numba import float32, int8, int32, int64, uint8, uint32
 
-from encdb.index.beam import TREE, quantise
 from encdb.index.codes import LANES, TERM_BYTES, detail_sums, scan, split_terms, tabulate
-from encdb.index.jit import routine
+from encdb.index.descent import TREE, quantise
+from encdb.index.jit import inlined, routine
 from encdb.index.layout import LINE, PREFETCH_BYTES
 from encdb.index.select import COUNTING
 from encdb.index.simd import add_pairs, at, convert, count_bits, load, pointer, prefetch, record, retype, splat, store
@@ -50,7 +50,7 @@ def list_slabs(view: Any, leaves: Any, scores: Any, count: int, listing: Any) ->
     return read
 
 
-@routine
+@inlined
 def scan_leaves(
     view: Any, point: Any, common: Any, leaves: Any, listing: Any, read: int, work: Any, scores: Any
 ) -> None:

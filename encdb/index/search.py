@@ -13,14 +13,14 @@ import numpy as np
 from numba import float32, float64, int8, int32, int64, uint8, uint32
 from numba.extending import register_jitable
 
-from encdb.index.beam import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
 from encdb.index.buffer import BUFFER
 from encdb.index.codes import LANES, tabulate
-from encdb.index.jit import kernel, routine
+from encdb.index.descent import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
+from encdb.index.jit import inlined, kernel, routine
 from encdb.index.layout import LINE, structure
 from encdb.index.leaves import detail_of, finish_counts, leaves_work_size, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, screen, square
-from encdb.index.select import LARGEST, SLACK, count_within, gather, pad, rough_bound, trim
+from encdb.index.select import LARGEST, SLACK, count_within, gather, list_scanned, pad, rough_bound, trim
 from encdb.index.simd import at, pointer, prefetch, record, retype, splat, store
 from encdb.index.space import COSINE, IP, project
 
@@ -42,19 +42,19 @@ NEEDS = structure("leaves most_leaves leaf_list groups most_groups group_list")
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
 _WIDENING = 4
 _BLUR, _MOST_BLURRED = 3.0, 256
-_SCORES_PER_LEAF = 208  # room is made for so many, and doubled if the leaves are larger
+_SCORES_PER_LEAF = 256  # room is made for so many, and doubled if the leaves are larger
 
 
 @routine
 def _beam_for(view: Any, probes: int) -> int:
-    share = 0.35 if view.metric >= PROTECTED else 0.75 if view.taper == DEFAULT_TAPER else 0.5
+    share = 0.27 if view.metric >= PROTECTED else 0.75 if view.taper == DEFAULT_TAPER else 0.5
     return max(int(probes * share) + 2, 8) if probes > 2 else probes
 
 
 @routine
 def _scanned_for(bits: int, k: int, leaves: int) -> int:
     """How many rows go from the scan to be refined. Longer codes need fewer."""
-    return int(k + 40 * math.sqrt(k * (leaves + 8) / bits))
+    return int(k + 34 * math.sqrt(k * (leaves + 8) / bits))
 
 
 @register_jitable
@@ -118,7 +118,7 @@ def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
         coded[i] = 2 * (code[i >> 3] >> (i & 7) & 1) - 1.0
 
 
-@routine
+@inlined
 def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, slots: Any, distances: Any) -> None:
     """Order the best `k` of the short list, whose rows are in the slots `found`."""
     if view.metric == HAMMING:
@@ -153,64 +153,74 @@ def _find_slots(view: Any, rows: Any, count: int, slots: Any) -> bool:
     return missing >= 0
 
 
-@routine
+@inlined
+def _sift_rows(view: Any, query: Any, forms: Any, chosen: Any, k: int, probes: int, room: Any, capacity: int) -> int:
+    """Scan the chosen leaves and refine the best rows. Leaves the short list in `room`, and returns its length."""
+    (point, tabled, form, spare), (count, leaves, bases), (scores, values, found, slabs) = forms, chosen, room
+    plain, bits, nearest = view.metric <= IP, view.bits, LARGEST
+    for n in range(count):
+        nearest = min(nearest, bases[n])
+    slab_list = slabs, retype(at(slabs, capacity // 4), float32), at(slabs, capacity // 2)
+    read = list_slabs(view, leaves, bases, count, slab_list)
+    scan_leaves(view, point, tabled, leaves, slab_list, read, spare, scores)
+    depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
+    wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
+    # Codes cannot tell apart rows that lie within their error of the query, such as near copies: all go on.
+    blur = float32(_BLUR * nearest / math.sqrt(bits) if view.metric <= COSINE and view.group_slots else -np.inf)
+    short = list_scanned(scores, read, wanted, blur, values, found)
+    short = gather(scores, short, 2 * wanted + _MOST_BLURRED * (blur > 0) if refined else wanted, values, found)
+    if plain:
+        refine_list(view, point, form, leaves, slab_list, found, values, short, spare)
+    elif refined:
+        finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
+    pad(values, short)
+    depth = min(max(depth, count_within(values, short, blur)), depth + _MOST_BLURRED)
+    short = trim(values, found, short, depth, scores)
+    if view.handicaps and probes < record(view.tree, TREE).leaves:
+        pad(values, short)
+        kth = rough_bound(values, short, k, scores)
+        if _too_narrow(view, bases, count, slab_list[2], found, values, short, kth):
+            return _WIDER
+    return short
+
+
+@inlined
 def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int, work: Any, capacity: int) -> int:
     """Answer one query with its number of hits, or say why not. `work` has room for `capacity` scores."""
-    tree, plain, bits, listing = record(view.tree, TREE), view.metric <= IP, view.bits, not view.group_slots
+    tree, bits = record(view.tree, TREE), view.bits
     scores, values = work, at(work, capacity)
     found, slabs = retype(at(work, 2 * capacity), int32), retype(at(work, 3 * capacity), int32)
     exact = retype(at(work, 4 * capacity), float64)
     point = retype(at(exact, max(view.stride, 2 * view.dim)), float32)
-    coded = point if plain else at(point, tree.stride + view.dim)
+    coded = point if view.metric <= IP else at(point, tree.stride + view.dim)
     _prepare(view, query, exact, point, coded)
-    leaves, count, rows, short = found, 0, pointer(view.listed_rows, uint32), view.listed
+    leaves, count, rows, short = found, int64(0), pointer(view.listed_rows, uint32), view.listed
     if not short:
-        spare = at(coded, bits)
-        tabled = tabulate(coded, bits, retype(spare, uint8))
-        form = quantise(point, tree.width, retype(at(spare, 2 * bits), int8))
-        spare = at(spare, 2 * bits + tree.stride)
-        pull, more = float32(view.metric <= COSINE), probes < tree.leaves
+        tabled = tabulate(coded, bits, retype(at(coded, bits), uint8))
+        form = quantise(point, tree.width, retype(at(coded, 3 * bits), int8))
+        spare, pull, more = at(coded, 3 * bits + tree.stride), float32(view.metric <= COSINE), probes < tree.leaves
         taper, beam = view.taper if pull and more else 0, _beam_for(view, probes) if more else probes
-        descent = at(spare, leaves_work_size(bits))
-        count, leaves, bases = descend(view.tree, point, form, tabled, pull, beam, probes, taper, descent)
+        chosen = descend(view.tree, point, form, tabled, pull, beam, probes, taper, at(spare, leaves_work_size(bits)))
+        (count, leaves, bases), size, leaf_spans = chosen, 0, pointer(view.leaf_spans, int32)
         if view.metric == IP:
             remeasure(view.tree, point, leaves, bases, count)
-        size, nearest, leaf_spans = 0, LARGEST, pointer(view.leaf_spans, int32)
         for n in range(count):
-            nearest = min(nearest, bases[n])
             if leaf_spans[2 * leaves[n]] < 0:
                 _ask(view, needs, leaves, count, rows, short)
                 return _MISSING
             size += leaf_spans[2 * leaves[n] + 1]
         if size < k and more and not view.strict:
             return _WIDER
-        if size + LANES * count + SLACK > capacity:
+        if (size + LANES * count) * 5 // 4 + SLACK > capacity:
             return _CRAMPED
-        slab_list = slabs, retype(at(slabs, capacity // 4), float32), at(slabs, capacity // 2)
-        read = list_slabs(view, leaves, bases, count, slab_list)
-        scan_leaves(view, point, tabled, leaves, slab_list, read, spare, scores)
-        depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
-        wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
-        pad(scores, read * LANES)
-        # Codes cannot tell apart rows that lie within their error of the query, such as near copies: all go on.
-        blur = float32(_BLUR * nearest / math.sqrt(bits) if pull and not listing else -np.inf)
-        bound, most = rough_bound(scores, read * LANES, wanted, values), 2 * wanted if refined else wanted
-        short = gather(scores, read * LANES, max(bound, blur), most + _MOST_BLURRED * (blur > bound), values, found)
-        if plain:
-            refine_list(view, point, form, leaves, slab_list, found, values, short, spare)
-        elif refined:
-            finish_counts(view, retype(at(query, 2 * view.dim + bits // 32), uint32), slabs, found, values, short)
-        pad(values, short)
-        short = trim(values, found, short, min(max(depth, count_within(values, short, blur)), depth + _MOST_BLURRED))
-        if view.handicaps and more:
-            pad(values, short)
-            kth = rough_bound(values, short, k, scores)
-            if _too_narrow(view, bases, count, slab_list[2], found, values, short, kth):
-                return _WIDER
+        forms, room = (point, tabled, form, spare), (scores, values, found, slabs)
+        short = _sift_rows(view, query, forms, chosen, k, probes, room, capacity)
+        if short == _WIDER:
+            return _WIDER
         rows = retype(scores, uint32)
         for i in range(short):
             rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
-    if listing:
+    if not view.group_slots:
         for i in range(short):
             answer[i] = rows[i]
         return short

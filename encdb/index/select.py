@@ -6,10 +6,11 @@ Every buffer has `SLACK` floats of room past its scores, and `pad` fills that of
 from typing import Any
 
 import numpy as np
-from numba import float32, int32, int64
+from numba import float32, int32, int64, uint8
 
 from encdb.index.jit import routine
 from encdb.index.simd import (
+    at,
     at_most,
     convert,
     count_bits,
@@ -18,6 +19,7 @@ from encdb.index.simd import (
     load,
     maximum,
     minimum,
+    nonzero,
     retype,
     splat,
     store,
@@ -107,17 +109,11 @@ def tapered_bound(scores: Any, size: int, budget: float, fewest: int, values: An
 
 
 @routine
-def list_within(scores: Any, size: int, bound: float, work: Any, positions: Any) -> int:
-    """Write the positions of the scores within `bound`, and return their number."""
-    # First list the stretches that hold any, then spell out their bits: neither loop has a branch to mispredict.
-    masks, stretches = retype(work, int32), 0
-    for i in range(0, size, 32):
-        bits = at_most(load(scores, i, 32), bound)
-        masks[2 * stretches], masks[2 * stretches + 1] = bits, i
-        stretches += bits != 0
+def _spell(masks: Any, size: int, positions: Any) -> int:
+    """List the set bits of some pairs: 32 bits, and the position of the lowest. No branch here can be mispredicted."""
     count = 0
-    for stretch in range(stretches):
-        bits, first = masks[2 * stretch], masks[2 * stretch + 1]
+    for i in range(size):
+        bits, first = masks[2 * i], masks[2 * i + 1]
         for shift in range(0, 32, 8):
             byte = bits >> shift & 255
             store(positions, count, convert(load(_SET_BITS, 8 * byte, 8), int32) + (first + shift))
@@ -126,27 +122,63 @@ def list_within(scores: Any, size: int, bound: float, work: Any, positions: Any)
 
 
 @routine
-def gather(scores: Any, size: int, bound: float, most: int, values: Any, positions: Any) -> int:
-    """Write the scores within `bound`, or the smallest `most` of them, and their positions, in order of position."""
-    count = list_within(scores, size, bound, values, positions)
-    for i in range(count):
-        values[i] = scores[positions[i]]
-    return trim(values, positions, count, most)
+def list_within(scores: Any, size: int, bound: float, work: Any, positions: Any) -> int:
+    """Write the positions of the scores within `bound`, and return their number."""
+    masks = retype(work, int32)
+    for i in range(0, size, 32):
+        masks[i >> 4], masks[(i >> 4) + 1] = at_most(load(scores, i, 32), bound), i
+    return _spell(masks, (size + 31) // 32, positions)
 
 
 @routine
-def trim(values: Any, positions: Any, count: int, most: int) -> int:
+def list_scanned(scores: Any, slabs: int, wanted: int, blur: float, work: Any, positions: Any) -> int:
+    """As `list_within`, for the best `wanted` scores of a scan and a few more, and for all within `blur`.
+
+    The slabs' lows give the bound, and show which slabs to pass over.
+    """
+    lows, masks = at(scores, 32 * slabs), retype(work, int32)
+    if 8 * slabs < 3 * wanted:  # too many of the best would share a low
+        pad(scores, 32 * slabs)
+        return list_within(
+            scores, 32 * slabs, max(rough_bound(scores, 32 * slabs, wanted, work), blur), work, positions
+        )
+    pad(lows, 8 * slabs)
+    bound = max(rough_bound(lows, 8 * slabs, wanted, work), blur)
+    store(positions, slabs // 4, splat(0, int32, 16))
+    for i in range(0, slabs, 4):
+        positions[i >> 2] = at_most(load(lows, 8 * i, 32), bound)
+    for i in range(0, slabs, 32):
+        masks[i >> 4], masks[(i >> 4) + 1] = nonzero(load(retype(positions, uint8), i, 32)), i
+    chosen = _spell(masks, (slabs + 31) // 32, positions)
+    for i in range(chosen):
+        masks[2 * i], masks[2 * i + 1] = at_most(load(scores, 32 * positions[i], 32), bound), 32 * positions[i]
+    return _spell(masks, chosen, positions)
+
+
+@routine
+def gather(scores: Any, count: int, most: int, values: Any, positions: Any) -> int:
+    """Write the scores at some `positions`, and keep the smallest `most` of both. This overwrites `scores`."""
+    for i in range(count):
+        values[i] = scores[positions[i]]
+    return trim(values, positions, count, most, scores)
+
+
+@routine
+def trim(values: Any, positions: Any, count: int, most: int, work: Any) -> int:
     """Keep the smallest `most` of a list, in place and in order. Of equals, the earliest stay."""
     if count <= most:
         return count
     pad(values, count)
-    bound, ties = _threshold(values, count, most, most), most
-    for i in range(count):
-        ties -= values[i] < bound
-    kept = 0
-    for i in range(count):
-        value = values[i]
-        values[kept], positions[kept] = value, positions[i]
-        ties -= value == bound
-        kept += (value < bound) | ((value == bound) & (ties >= 0))
+    bound, picks = _threshold(values, count, most, most), retype(work, int32)
+    within, ties, kept = list_within(values, count, bound, at(work, count + 8), picks), most, 0
+    for i in range(within if within > most else 0):
+        ties -= values[picks[i]] < bound
+    for i in range(within):
+        value = values[picks[i]]
+        if within > most and value == bound:
+            ties -= 1
+            if ties < 0:
+                continue
+        values[kept], positions[kept] = value, positions[picks[i]]
+        kept += 1
     return kept

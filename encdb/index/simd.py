@@ -270,7 +270,9 @@ def narrow(typing: Any, low: Any, high: Any) -> Any:
     """The lanes of two int32 vectors, 0 to 255, as bytes; and those once more."""
 
     def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        joined = builder.trunc(_shuffle(builder, *args, range(2 * low.lanes)), ir.VectorType(I8, 2 * low.lanes))
+        joined = builder.trunc(
+            _shuffle(builder, args[0], args[1], range(2 * low.lanes)), ir.VectorType(I8, 2 * low.lanes)
+        )
         return _shuffle(builder, joined, joined, [*range(2 * low.lanes)] * 2)
 
     return Vector(types.uint8, 4 * low.lanes)(low, high), lower
@@ -300,6 +302,17 @@ def _comparison(name: str, relation: str) -> Any:
 
 
 at_most, below = _comparison("at_most", "<="), _comparison("below", "<")
+
+
+@intrinsic
+def nonzero(typing: Any, vector: Any) -> Any:
+    """An integer whose bit i says whether integer lane i is not 0."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        lanes = builder.icmp_unsigned("!=", args[0], ir.Constant(args[0].type, None))
+        return builder.zext(builder.bitcast(lanes, ir.IntType(vector.lanes)), I64)
+
+    return types.int64(vector), lower
 
 
 @intrinsic

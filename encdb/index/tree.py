@@ -8,9 +8,9 @@ from encdb.index.beam import Beam
 from encdb.index.kmeans import groups_of, nearest, partition, recentre
 from encdb.lazy import cached_property
 
-FANOUT = 24
+FANOUT = 48
 MOST_CHILDREN = 3 * FANOUT
-MOST_AT_TOP = 512
+MOST_AT_TOP = 2048
 FLAT_LEAVES = 128  # up to here, a search reads every leaf's centroid
 _HEADER_BYTES = 12
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from encdb.index import codes, select, split
-from encdb.index.beam import quantise
+from encdb.index.descent import quantise
 from encdb.index.kmeans import nearest, partition
 from encdb.index.layout import Layout, addresses
 from encdb.index.leaves import refine_list, scan_leaves
@@ -64,12 +64,13 @@ def test_first_invalid(value, cosine, row):
 def pick(scores, size, wanted, values, positions):
     select.pad(at(scores, 0), size)
     bound = select.rough_bound(at(scores, 0), size, wanted, at(values, 0))
-    return select.gather(at(scores, 0), size, bound, wanted, at(values, 0), at(positions, 0))
+    count = select.list_within(at(scores, 0), size, bound, at(values, 0), at(positions, 0))
+    return select.gather(at(scores, 0), count, wanted, at(values, 0), at(positions, 0))
 
 
 @given(st.integers(1, 3000), st.integers(1, 400), st.sampled_from([1, 3, 10**6]), st.sampled_from([1e-30, 1, 1e30]))
 def test_selection_equals_a_stable_sort(size, wanted, variety, scale):
-    scores = np.zeros(size + select.SLACK, np.float32)
+    scores = np.zeros(2 * size + select.SLACK, np.float32)
     scores[:size] = (np.random.default_rng(size).integers(variety, size=size) - variety // 2) * scale
     expected = np.sort(scores[:size].argsort(kind="stable")[:wanted])
     positions = np.zeros(len(scores), np.int32)
@@ -115,11 +116,11 @@ def estimates(query, entries, bits):
     slab = np.zeros((1, codes.slab_bytes(bits // 8)), np.uint8)
     details = np.zeros((1, codes.LANES, 4 + codes.detail_bytes(bits)), np.uint8)
     codes.pack(entries, np.arange(len(entries), dtype=np.uint32), np.array([len(entries)]), slab, details)
-    scores, refined = np.zeros((2, codes.LANES), np.float32)
+    scores, refined = np.zeros((2, 2 * codes.LANES), np.float32)
     view = Layout(VIEW, bits=bits, slabs=slab, details=details, detail_stride=details.shape[2])
     zeros, lanes, work = np.zeros(1, np.int32), np.arange(32, dtype=np.int32), np.zeros((2, 4 * bits + 256), np.float32)
     estimate(view.address, query, len(entries), scores, refined, zeros, lanes, work)
-    assert np.isinf(scores[len(entries) :]).all()
+    assert np.isinf(scores[len(entries) : codes.LANES]).all()
     return scores[: len(entries)], refined[: len(entries)]
 
 
