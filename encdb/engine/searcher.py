@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +22,16 @@ _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
-_ALIKE, _SHARING_PROBES = 64, 32
+_ALIKE, _SHARING_PROBES = 128, 32
 _ZERO = array("q", [0])
 
 Answer = tuple[list[Any], "array[int]", np.ndarray | None]
 """One query's ids, the bits of its float64 distances, and its extras."""
+
+
+def _parts(queries: np.ndarray, threads: int) -> list[slice]:
+    """Parts so small that no thread waits long for another at the end."""
+    return spans(len(queries), max(8, len(queries) // (16 * threads)) if threads > 1 else len(queries))
 
 
 class Ranking(NamedTuple):
@@ -98,11 +104,13 @@ class Searcher:
             self._bound = bound = view, arena
         return bound
 
-    def traits(self, queries: np.ndarray) -> np.ndarray:
-        """Some values of each query, such that like queries have like ones."""
+    def _order(self, queries: np.ndarray, probes: int) -> np.ndarray:
+        """Like queries scan the same leaves, which one then leaves in the CPU's cache for the next."""
+        if len(queries) < 2 * _ALIKE or probes < _SHARING_PROBES:
+            return np.arange(len(queries))
         if self._ranking.space:
-            return queries[:, :128]
-        return np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1)
+            return likeness_order(queries[:, :128], _ALIKE)
+        return likeness_order(np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1), _ALIKE)
 
     def depth(self, k: int, probes: int) -> int:
         bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
@@ -117,10 +125,10 @@ class Searcher:
             "most_leaves": min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0),
             "most_groups": min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0),
         }
-        view, arena = self._bound or self._bind()
+        (view, arena), order = self._bound or self._bind(), np.arange(len(queries))
         while True:
             needs = Layout(NEEDS, leaf_list=leaf_list, group_list=group_list, **limits)
-            missed = self._search(view.address, queries, len(queries), k, probes, answers, needs.address)
+            missed = self._search(view.address, queries, queries.shape[1], order, k, probes, answers, needs.address)
             yield arena
             if not missed:
                 return
@@ -137,26 +145,28 @@ class Searcher:
             del arena
         return Found.join(parts).select(np.concatenate(order).argsort())
 
-    def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
+    def search(self, queries: np.ndarray, k: int, probes: int, threads: int = 1) -> Found:
         """`queries` is contiguous float32, and there are at least `k` rows, unless the ranking is strict."""
         view, arena = self._bound or self._bind()
-        answers = np.zeros((len(queries), 3 * k + 1), np.int64)
-        if not self._search(view.address, queries, len(queries), k, probes, answers, 0):
+        answers, order = np.zeros((len(queries), 3 * k + 1), np.int64), self._order(queries, probes)
+        attempt = partial(self._search, view.address, queries, queries.shape[1])
+        if not any(
+            parallel(lambda span: attempt(order[span], k, probes, answers, 0), _parts(queries, threads), threads)
+        ):
             return Found.read(arena, answers)
-        done = int((answers[:, -1] > 0).argmin())
-        parts = [Found.read(arena, answers[:done])]
+        done, rest = np.flatnonzero(answers[:, -1] > 0), order[answers[order, -1] <= 0]
+        warm = Found.read(arena, answers[done])
         del view, arena
-        for start in range(done, len(queries), _COLD_QUERIES):
-            span = slice(start, start + _COLD_QUERIES)
-            parts.append(self._search_cold(queries[span], k, probes, answers[span]))
-        return Found.join(parts)
+        cold = [rest[span] for span in spans(len(rest), min(_COLD_QUERIES, max(8, -(-len(rest) // threads))))]
+        found = parallel(lambda part: self._search_cold(queries[part], k, probes, answers[part]), cold, threads)
+        return Found.join([warm, *found]).select(np.concatenate([done, rest]).argsort())
 
     def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
         """One query by the shortest way; None if that would need anything loaded."""
         if (bound := self._bound) is None:
             return None
         answer, (view, arena) = _ZERO * (3 * k + 1), bound
-        if arena is None or self._search(view.address, query, 1, k, probes, answer, 0):
+        if arena is None or self._search(view.address, query, len(query) // 4, _ZERO, k, probes, answer, 0):
             return None
         if arena.numbered and arena.extras is None:
             return answer[2 * k : -1].tolist(), answer[:k], None
@@ -183,11 +193,11 @@ class Scanner:
     def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
         return self._parts[0][0].search_one(query, k, 1) if len(self._parts) == 1 else None
 
-    def search(self, queries: np.ndarray, k: int, probes: int) -> Found:
+    def search(self, queries: np.ndarray, k: int, probes: int, threads: int = 1) -> Found:
         searcher, size = self._parts[0]
-        best = searcher.search(queries, min(k, size), 1)
+        best = searcher.search(queries, min(k, size), 1, threads)
         for searcher, size in self._parts[1:]:
-            both = Found.join([best, searcher.search(queries, min(k, size), 1)], axis=1)
+            both = Found.join([best, searcher.search(queries, min(k, size), 1, threads)], axis=1)
             best = both.reorder(both.distances.argsort(axis=1, kind="stable")[:, :k])
         return best
 
@@ -204,13 +214,4 @@ class Plan(NamedTuple):
         count = len(queries)
         if searcher is None or not count:
             return Found(np.empty((count, 0), np.int64), None, np.empty((count, 0)), np.zeros(count, np.int64))
-        if count < 16:
-            return searcher.search(queries, k, probes)
-        threads = threads or cores()
-        parts = spans(count, max(8, -(-count // (4 * threads))) if threads > 1 else count)
-        if count < 4 * _ALIKE or probes < _SHARING_PROBES or isinstance(searcher, Scanner):
-            return Found.join(parallel(lambda span: searcher.search(queries[span], k, probes), parts, threads))
-        # Like queries scan the same leaves, which one then leaves in the CPU's cache for the next.
-        order = likeness_order(searcher.traits(queries), _ALIKE)
-        found = parallel(lambda span: searcher.search(queries[order[span]], k, probes), parts, threads)
-        return Found.join(found).select(order.argsort())
+        return searcher.search(queries, k, probes, 1 if count < 16 else threads or cores())

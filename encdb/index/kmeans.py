@@ -58,8 +58,8 @@ def kmeans(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
 def likeness_order(points: np.ndarray, size: int) -> np.ndarray:
     """An order in which like points come together, about `size` at a time. It is rough, and quick."""
     points = np.pad(points, ((0, 0), (0, -points.shape[1] % 16))).astype(np.float32, copy=False)
-    centroids = points[:: max(size, len(points) // 64)].copy()
-    recentre(points, nearest(points, centroids), centroids)
+    centroids, sample = points[:: max(size, len(points) // 64)].copy(), points[::4].copy()
+    recentre(sample, nearest(sample, centroids), centroids)
     return nearest(points, centroids).argsort(kind="stable")
 
 

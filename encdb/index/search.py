@@ -237,8 +237,8 @@ def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int,
 
 
 @kernel
-def _search(address: int, queries: Any, count: int, k: int, probes: int, answers: Any, needs: int) -> int:
-    """Answer those of `count` queries that are not answered yet. Returns how many missed the cache.
+def _search(address: int, queries: Any, floats: int, order: Any, k: int, probes: int, answers: Any, needs: int) -> int:
+    """Answer the queries that `order` lists and that are not answered yet. Returns how many missed the cache.
 
     A row of `answers` is `k` distances, their slots, their ids if those are integers, and a state; or, where the view
     has no vectors, the row numbers of the short list and a state. That is 0 at first, the number of hits once
@@ -246,14 +246,17 @@ def _search(address: int, queries: Any, count: int, k: int, probes: int, answers
     `NEEDS`, when those are half full.
     """
     view, lists = record(address, VIEW), record(needs, NEEDS)
-    tree, floats, width = record(view.tree, TREE), queries[1] // (4 * count), answers[1] // (8 * count)
+    tree, width = record(view.tree, TREE), answers[1] // (2 * queries[1] // floats)
+    picks, count = pointer(order[0], int64), order[1] // 8
     forms = 2 * max(view.stride, 2 * view.dim) + view.dim + 2 * tree.stride + 3 * view.bits
     fixed = forms + leaves_work_size(view.bits) + work_size(view.tree)
     work, capacity, left = np.empty(0, np.float32), 0, 0
-    for q in range(count):
+    for turn in range(count):
+        q, following = picks[turn], picks[min(turn + 1, count - 1)]
         query, answer = at(pointer(queries[0], float32), q * floats), at(pointer(answers[0], int64), q * width)
-        for i in range(floats, 2 * floats * (q + 1 < count), LINE // 4):
-            prefetch(query, i)
+        for i in range(0, floats, LINE // 4):
+            prefetch(pointer(queries[0], float32), following * floats + i)
+        prefetch(pointer(answers[0], int64), following * width + width - 1)
         state = answer[width - 1]
         wanted, scores = -state if state else probes, 0
         while state <= 0:
@@ -275,6 +278,6 @@ def _search(address: int, queries: Any, count: int, k: int, probes: int, answers
 
 
 @cache
-def compiled() -> Callable[[int, Any, int, int, int, Any, int], int]:
-    """`_search` without numba's dispatch, for float32 queries and int64 answers in any contiguous memory."""
-    return _search.compile((int64, BUFFER, int64, int64, int64, BUFFER, int64))
+def compiled() -> Callable[[int, Any, int, Any, int, int, Any, int], int]:
+    """`_search` without numba's dispatch, for any contiguous memory. Queries are float32, the rest int64."""
+    return _search.compile((int64, BUFFER, int64, BUFFER, int64, int64, BUFFER, int64))

@@ -4,7 +4,7 @@ A vector in these coordinates is a *point*. The rotation spreads its energy over
 8-bit centroids both need.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ METRICS = {"l2": L2, "cosine": COSINE, "ip": IP}
 ROUNDS = 3
 # A point farther out than this is pulled in along its direction, so that scores stay finite in float32.
 REACH = 2.0**30
-SPACE = structure("dim width metric centre signs", "shrink")
+SPACE = structure("dim width metric centre signs rounds", "shrink")
 _BUTTERFLY = np.array([[-1 if lane >> bit & 1 else 1 for lane in range(16)] for bit in range(4)], np.float32).ravel()
 
 
@@ -58,6 +58,10 @@ class Space:
     def width(self) -> int:
         return int(self.signs.shape[1])
 
+    def steps(self) -> tuple["Space", "Space"]:
+        """This space without its rotation, which is most of a point's cost, and the rotation alone."""
+        return replace(self, signs=self.signs[:0]), Space("l2", np.zeros(self.width), 1.0, self.signs)
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(
@@ -67,6 +71,7 @@ class Space:
             metric=METRICS[self.metric],
             centre=self.centre,
             signs=self.signs,
+            rounds=len(self.signs),
             shrink=1 / self.scale,
         )
 
@@ -81,14 +86,14 @@ class Space:
 
 
 @routine
-def _rotate(point: Any, width: int, signs: Any) -> None:
+def _rotate(point: Any, width: int, signs: Any, rounds: int) -> None:
     """Rounds of sign flips and a Hadamard transform, on alternate ends if `width` is no power of two."""
     size = 16
     while 2 * size <= width:
         size *= 2
     half = width // 2
     norm = 1 / np.sqrt(size)
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for i in range(0, half, 16):
             low = load(point, i, 16) * load(signs, turn * width + i, 16)
             high = load(point, half + i, 16) * load(signs, turn * width + half + i, 16)
@@ -136,7 +141,7 @@ def project(address: int, vector: Any, query: bool, point: Any) -> None:
         point[i] = (vector[i] * gain - centre[i] * pull) * shrink
     for i in range(space.dim, space.width):
         point[i] = 0
-    _rotate(point, space.width, pointer(space.signs, float32))
+    _rotate(point, space.width, pointer(space.signs, float32), space.rounds)
 
 
 @kernel

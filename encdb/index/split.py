@@ -50,6 +50,11 @@ def split(
     Returns the new tree, each row's leaf in it, and the new leaves, whose numbers may be those of old ones.
     """
     full = np.unique(homes)
+    # Distances need no rotation. So where no old centroid takes part, only the new ones are rotated, not the rows.
+    space, rotation = space.steps() if len(full) == tree.beam.leaves else (space, None)
+
+    def rotated(centroids: np.ndarray) -> np.ndarray:
+        return rotation.points(centroids) if rotation else centroids
 
     def points_of(rows: np.ndarray) -> np.ndarray:
         return space.points_at(sources[rows])
@@ -76,7 +81,7 @@ def split(
     tree, homes = tree.copy(), homes.copy()
     touched = tree.parent[full]
     tree.remove(full)
-    fresh = tree.add(centroids)
+    fresh = tree.add(rotated(centroids))
     tree.remote[fresh], tree.margins[fresh] = np.square(centroids).sum(axis=1) > REMOTE**2 * spreads, MARGIN * spreads
     homes[np.concatenate(pieces)] = np.repeat(fresh, [len(piece) for piece in pieces])
     if regroup:
@@ -87,14 +92,16 @@ def split(
     # Only new leaves are recentred: moving a centroid means encoding all of its rows again.
     passes = BULK_PASSES if len(fresh) > 8 * len(full) else 2
     candidates = np.zeros((len(tree.level), CANDIDATES), np.int32)
+    positions = tree.centroids.copy()
+    positions[fresh] = centroids
     for turn in range(passes):
         if turn % 2 == 0:
             candidates[fresh, 1:] = tree.pack().nearest(tree.centroids[fresh], CANDIDATES - 1, ROUTING_BEAM)
             candidates[fresh, 0] = fresh  # first, so that a row stays on a tie
         moving = np.flatnonzero(np.isin(homes, fresh))
-        homes[moving], means = reassign(space, sources[moving], homes[moving], tree.centroids, candidates)
+        homes[moving], means = reassign(space, sources[moving], homes[moving], positions, candidates)
         if turn < passes - 1:
-            tree.centroids[fresh] = means[fresh]
+            positions[fresh], tree.centroids[fresh] = means[fresh], rotated(means[fresh])
     if regroup and passes > 2:
         tree.regroup()
     return tree, homes, fresh
