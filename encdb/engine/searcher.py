@@ -22,7 +22,8 @@ _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
 _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
-_ALIKE, _SHARING_PROBES = 128, 32
+_SHARING_PROBES = 32
+_CACHED_PROBES = 1 << 14  # about so many leaves stay in the CPU's cache
 _ZERO = array("q", [0])
 
 Answer = tuple[list[Any], "array[int]", np.ndarray | None]
@@ -106,11 +107,12 @@ class Searcher:
 
     def _order(self, queries: np.ndarray, probes: int) -> np.ndarray:
         """Like queries scan the same leaves, which one then leaves in the CPU's cache for the next."""
-        if len(queries) < 2 * _ALIKE or probes < _SHARING_PROBES:
+        alike = max(8, _CACHED_PROBES // probes)
+        if len(queries) < 2 * alike or probes < _SHARING_PROBES:
             return np.arange(len(queries))
         if self._ranking.space:
-            return likeness_order(queries[:, :128], _ALIKE)
-        return likeness_order(np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1), _ALIKE)
+            return likeness_order(queries[:, :128], alike)
+        return likeness_order(np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1), alike)
 
     def depth(self, k: int, probes: int) -> int:
         bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
