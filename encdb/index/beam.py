@@ -57,8 +57,7 @@ class Beam:
             slabs=aligned((lanes // LANES, slab_bytes(self.width // 8)), np.uint8),
             offsets=aligned((lanes, stride), np.uint8),
             stride=stride,
-            terms=np.zeros((lanes, 2), np.float32),
-            children=np.zeros(lanes, np.int32),
+            terms=aligned((lanes, 4), np.float32),
         )
         order = nodes[np.argsort(owners.astype(np.min_scalar_type(root)), kind="stable")]
         _pack(self.layout.address, order, np.zeros((2, self.width), np.float32))
@@ -99,8 +98,8 @@ def _pack(address: int, order: np.ndarray, scratch: np.ndarray) -> None:
                 whole = convert(gap * (float32(1) / step) + 63.5, int32)
                 store(pointer(tree.offsets, uint8), lane * tree.stride + i, convert(whole, uint8))
                 sums += gap * gap + centre * (convert(whole, float32) - 63) * (2 * step)
-            terms = at(pointer(tree.terms, float32), 2 * lane)
-            terms[0], terms[1], pointer(tree.children, int32)[lane] = -2 * step, total(sums) + margin, child
+            terms = at(pointer(tree.terms, float32), 4 * lane)
+            terms[0], terms[1], retype(terms, int32)[2] = -2 * step, total(sums) + margin, child
         first += families[2 * node + 1]
 
 

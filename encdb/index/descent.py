@@ -45,7 +45,7 @@ from encdb.index.simd import (
 TREE = structure(
     "width depth root leaves centroids remote margins"
     " families"  # each node's first slab, and its number of children
-    " lanes slabs offsets stride terms children"  # each lane of a slab has its offsets, scale and constant, and node
+    " lanes slabs offsets stride terms"  # each lane of a slab has its offsets, and a scale, constant and node
 )
 _BLOCK = 32
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
@@ -100,6 +100,11 @@ def remeasure(address: int, point: Any, nodes: Any, scores: Any, count: int) -> 
 
 
 @routine
+def _node_at(tree: Any, lane: int) -> int:
+    return pointer(tree.terms, int32)[4 * lane + 2]
+
+
+@routine
 def _list_all(tree: Any, nodes: Any, values: Any, count: int, lanes: Any, bases: Any) -> None:
     """Write the lane of each child of the nodes, and its parent's score."""
     families, size = pointer(tree.families, int32), 0
@@ -129,7 +134,7 @@ def _list_best(
     for i in range(size):
         lane, bases[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), starts[lanes[i] >> 5]
         lanes[i] = lane
-        prefetch(pointer(tree.terms, float32), 2 * lane)
+        prefetch(pointer(tree.terms, float32), 4 * lane)
         for j in range(0, tree.stride, 2 * LINE):
             prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j)
             prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j + LINE)
@@ -149,7 +154,7 @@ def _score(
         block = min(_BLOCK, size - first)
         for i in range(0, block, 4):
             four, coming = at(lanes, first + i), lanes[min(first + i + ahead, size)]
-            prefetch(terms, coming)
+            prefetch(terms, 2 * coming)
             a = b = c = d = splat(0, int32, 8)
             for j in range(0, stride, 32):
                 part = load(query, j, 32)
@@ -161,7 +166,7 @@ def _score(
                 d = dot4(d, load(offsets, four[3] * stride + j, 32), part)
             for row, parts in ((0, a), (1, b), (2, c), (3, d)):
                 store(sums, 8 * (i + row), parts)
-                pairs[i + row] = terms[four[row]]
+                pairs[i + row] = terms[2 * four[row]]
         for i in range(0, block, 8):
             products = convert(add_pairs(add_pairs(add_pairs(load(sums, 8 * i, 64)))), float32) - 63 * query_sum
             scale = view(convert(load(pairs, i, 8), int32), float32)
@@ -173,7 +178,7 @@ def _score(
             unresolved &= (1 << min(8, block - i)) - 1
             while unresolved:
                 child = first + i + lowest_bit(unresolved)
-                scores[child] = exact_score(tree, point, pointer(tree.children, int32)[lanes[child]])
+                scores[child] = exact_score(tree, point, _node_at(tree, lanes[child]))
                 unresolved &= unresolved - 1
 
 
@@ -214,7 +219,7 @@ def descend(
             bound = rough_bound(scores, size, wanted, values)
         count = gather(scores, list_within(scores, size, bound, values, nodes), wanted, values, nodes)
         for n in range(count):
-            nodes[n] = pointer(tree.children, int32)[lanes[nodes[n]]]
+            nodes[n] = _node_at(tree, lanes[nodes[n]])
         if level and not pull:
             remeasure(address, point, nodes, values, count)
     return count, nodes, values

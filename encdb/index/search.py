@@ -47,14 +47,14 @@ _SCORES_PER_LEAF = 256  # room is made for so many, and doubled if the leaves ar
 
 @routine
 def _beam_for(view: Any, probes: int) -> int:
-    share = 0.27 if view.metric >= PROTECTED else 0.75 if view.taper == DEFAULT_TAPER else 0.5
+    share = 0.27 if view.metric >= PROTECTED else 0.75 if view.taper == DEFAULT_TAPER else 0.6
     return max(int(probes * share) + 2, 8) if probes > 2 else probes
 
 
 @routine
 def _scanned_for(bits: int, k: int, leaves: int) -> int:
     """How many rows go from the scan to be refined. Longer codes need fewer."""
-    return int(k + 34 * math.sqrt(k * (leaves + 8) / bits))
+    return int(k + math.sqrt(k / bits) * (30 * math.sqrt(leaves + 8) + leaves))
 
 
 @register_jitable
