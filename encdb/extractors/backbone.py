@@ -46,7 +46,10 @@ class Backbone:
         network, scale, shift = self._loaded
         with torch.inference_mode():
             batch = torch.addcmul(shift, torch.from_numpy(pixels).to(self.device).float(), scale)
-            return network(batch.to(self.dtype).permute(0, 3, 1, 2)).float().cpu().numpy()
+            # A few cores are faster on a few images at a time, whose activations stay in their cache.
+            size = 4 * torch.get_num_threads() if self.device.type == "cpu" else len(batch)
+            parts = batch.to(self.dtype).permute(0, 3, 1, 2).split(size)
+            return torch.cat([network(part) for part in parts]).float().cpu().numpy()
 
     @cached_property
     def _loaded(self) -> tuple[Any, torch.Tensor, torch.Tensor]:

@@ -9,7 +9,7 @@ from numba import float32
 
 from encdb.index.descent import squared_distance
 from encdb.index.jit import kernel, parallel, routine, spans
-from encdb.index.simd import at, at_most, least, load, lowest_bit, splat, store
+from encdb.index.simd import at, at_most, least, load, lowest_bit, splat, store, total
 from encdb.index.space import Space
 
 Points = Callable[[np.ndarray], np.ndarray]
@@ -18,6 +18,7 @@ Points = Callable[[np.ndarray], np.ndarray]
 SAMPLE_PER_CLUSTER = 64
 ITERATIONS = 8
 CHUNK_FLOATS = 1 << 20
+_UNRESOLVED = 1e-4  # of a point's squared distance from where it is measured: below it, float32 products cancel
 
 
 def groups_of(labels: np.ndarray) -> list[np.ndarray]:
@@ -147,9 +148,12 @@ def _assign(points: Any, count: int, centroids: np.ndarray, candidates: Any, k: 
     for start in range(0, count, 4):
         for row in range(4):
             point = at(points, min(start + row, count - 1) * width)
+            sums = splat(0, float32, 16)
             for i in range(0, width, 16):
-                store(shifted, row * width + i, load(point, i, 16) - load(origin, i, 16))
-            best[2 * row], best[2 * row + 1] = np.inf, 0
+                gap = load(point, i, 16) - load(origin, i, 16)
+                store(shifted, row * width + i, gap)
+                sums += gap * gap
+            best[2 * row], best[2 * row + 1], best[8 + row] = np.inf, 0, total(sums)
         for first in range(0, padded, 16):
             a = b = c = d = load(squares, first, 16)
             for i in range(width):
@@ -163,7 +167,14 @@ def _assign(points: Any, count: int, centroids: np.ndarray, candidates: Any, k: 
             _keep_best(c, first, best, np.int64(2))
             _keep_best(d, first, best, np.int64(3))
         for row in range(min(4, count - start)):
-            labels[start + row] = candidates[int(best[2 * row + 1])]
+            point, choice = at(points, (start + row) * width), int(best[2 * row + 1])
+            if best[2 * row] + best[8 + row] < _UNRESOLVED * best[8 + row]:
+                closest = np.inf
+                for j in range(k):
+                    distance = squared_distance(point, at(centroids, candidates[j] * width), width)
+                    if distance < closest:
+                        closest, choice = distance, j
+            labels[start + row] = candidates[choice]
 
 
 @kernel

@@ -13,6 +13,7 @@ CANDIDATES = 48  # leaves that a row may move to in one pass
 BULK_PASSES = 10
 ROUTING_BEAM, GLANCING_BEAM = 16, 2
 MARGIN = 0.35  # of a leaf's squared radius; see `Beam`
+WIDE = 4
 REMOTE = 6  # a leaf this many of its radii from the origin is remote; see `codes.encode`
 
 
@@ -51,13 +52,13 @@ def split(
     """
     full = np.unique(homes)
     # Distances need no rotation. So where no old centroid takes part, only the new ones are rotated, not the rows.
-    space, rotation = space.steps() if len(full) == tree.beam.leaves else (space, None)
+    frame, rotation = space.steps() if len(full) == tree.beam.leaves else (space, None)
 
     def rotated(centroids: np.ndarray) -> np.ndarray:
         return rotation.points(centroids) if rotation else centroids
 
     def points_of(rows: np.ndarray) -> np.ndarray:
-        return space.points_at(sources[rows])
+        return frame.points_at(sources[rows])
 
     def describe(span: slice) -> tuple[np.ndarray, np.ndarray]:
         """The centroids of some pieces, and their rows' median squared distances from them."""
@@ -99,9 +100,13 @@ def split(
             candidates[fresh, 1:] = tree.pack().nearest(tree.centroids[fresh], CANDIDATES - 1, ROUTING_BEAM)
             candidates[fresh, 0] = fresh  # first, so that a row stays on a tie
         moving = np.flatnonzero(np.isin(homes, fresh))
-        homes[moving], means = reassign(space, sources[moving], homes[moving], positions, candidates)
+        homes[moving], means = reassign(frame, sources[moving], homes[moving], positions, candidates)
         if turn < passes - 1:
             positions[fresh], tree.centroids[fresh] = means[fresh], rotated(means[fresh])
     if regroup and passes > 2:
         tree.regroup()
+    # The passes know no margins. From a leaf far wider than most, a search for a row may go to many tight ones first.
+    wide = np.flatnonzero(tree.margins[homes] > WIDE * np.median(tree.margins[tree.level == 0]))
+    if len(wide):
+        homes[wide] = route(space, tree, sources[wide])
     return tree, homes, fresh

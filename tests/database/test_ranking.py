@@ -206,3 +206,46 @@ def test_max_distance_and_like(make_db, scheme):
     assert len(db.search(like=3, k=100)) == 9
     with pytest.raises(KeyError):
         db.search(like=10)
+
+
+@pytest.mark.parametrize("rows", [40, 3000])
+@pytest.mark.parametrize(("name", "metadata"), [(int, None), (int, {"a": 1}), (str, None)])
+def test_a_repeated_search_gives_what_the_first_gave(make_db, rows, name, metadata):
+    vectors = np.random.default_rng(0).normal(size=(rows, 20)).astype(np.float32)
+    vectors[1:4] = vectors[0]
+    db = make_db(dim=20)
+    db.insert([name(7 * row) for row in range(rows)], vectors, metadata=metadata and [metadata] * rows)
+    first = db.search(vectors[0].tolist())
+    strided = np.asfortranarray(vectors)[0]
+    for hits in (db.search(vectors[0]), db.search(strided), db.search(db.trapdoor(strided))):
+        assert [(hit.id, hit.distance, hit.metadata) for hit in hits] == [
+            (hit.id, hit.distance, metadata or {}) for hit in first
+        ]
+        assert hits.distances.dtype == np.float64
+        assert hits[2:5].distances.tolist() == first.distances[2:5].tolist()
+    assert sorted(first.ids[:4]) == sorted(name(7 * row) for row in range(4))
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"), [(np.nan, "NaN"), (-np.inf, "infinity"), (-0.0, "zero"), (3e38, None), (1e-42, None)]
+)
+def test_a_repeated_search_still_checks_its_query(make_db, value, cause):
+    db, query = make_db(dim=3), np.array([0, 0, value], np.float32)
+    db.insert([0, 1, 2], np.eye(3))
+    db.search(np.ones(3, np.float32))
+    for call in (db.search, lambda query: db.search(db.trapdoor(query))):
+        if cause:
+            with pytest.raises(ValueError, match=cause):
+                call(query)
+        else:
+            assert call(query).ids[0] == 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_batch_that_is_partly_cached_keeps_its_order(make_db, key, threads):
+    vectors = np.random.default_rng(0).normal(size=(8000, 8))
+    with make_db(dim=8, metric="l2", leaf_size=16) as db:
+        db.insert(range(8000), vectors)
+    with encdb.open(db.location, key) as db:
+        db.search_many(vectors[:700:50], k=1, probes=64)
+        assert db.search_many(vectors[:700], k=1, probes=64, threads=threads).ids == [[row] for row in range(700)]

@@ -78,6 +78,23 @@ def test_selection_equals_a_stable_sort(size, wanted, variety, scale):
     np.testing.assert_array_equal(positions[:count], expected)
 
 
+@numba.njit
+def pick_scanned(scores, slabs, wanted, blur, work, positions):
+    return select.list_scanned(at(scores, 0), slabs, wanted, blur, at(work, 0), at(positions, 0))
+
+
+@given(st.integers(1, 300), st.integers(1, 400), st.sampled_from([0.01, 0.9]), st.sampled_from([-np.inf, -1]))
+def test_a_scans_lows_lose_none_of_its_best(slabs, wanted, filled, blur):
+    rng = np.random.default_rng(slabs)
+    rows = np.where(rng.random(32 * slabs) < filled, normal(32 * slabs, seed=wanted), np.inf)
+    scores = np.concatenate([rows, rows.reshape(-1, 4, 8).min(axis=1).ravel(), np.zeros(select.SLACK)], dtype="f4")
+    positions = np.zeros(len(scores), np.int32)
+    found = positions[: pick_scanned(scores, slabs, wanted, blur, np.zeros_like(scores), positions)]
+    least = max(min(wanted, np.isfinite(rows).sum()), (rows <= blur).sum())
+    np.testing.assert_array_equal(found, np.sort(rows.argsort()[: len(found)]))
+    assert least <= len(found) <= min(2 * least + 32, np.isfinite(rows).sum())
+
+
 @pytest.mark.parametrize("k", [1, 5, 16, 33])
 def test_nearest_centroid(k):
     points, centroids = normal(101, 96) + 1000, normal(k, 96, seed=1) + 1000
@@ -91,7 +108,7 @@ def test_partition_covers_every_row_in_small_clusters(points):
     assert max(map(len, clusters)) < 40
 
 
-@pytest.mark.parametrize(("leaves", "depth"), [(7, 1), (700, 2), (16_000, 3)])
+@pytest.mark.parametrize(("leaves", "depth"), [(7, 1), (700, 2), (120_000, 3)])
 def test_a_wide_beam_finds_the_nearest_leaf(leaves, depth):
     centroids = normal(leaves, 64)
     centroids[0] *= 1e6
@@ -99,6 +116,18 @@ def test_a_wide_beam_finds_the_nearest_leaf(leaves, depth):
     assert tree.level.max() + 1 == depth
     found = tree.beam.nearest(points, 1, leaves)[:, 0]
     np.testing.assert_array_equal(found, squared(points, centroids).argmin(axis=1))
+
+
+@pytest.mark.parametrize("apart", [0, 3, 30, 3000])
+@pytest.mark.parametrize("rank", [2, 12])
+def test_routing_finds_the_nearest_leaf_whatever_the_codes_resolve(rank, apart):
+    """Leaves in a flat of `rank` dimensions, in clumps that are `apart` times as far from each other as they are wide."""
+    rows = normal(12_000, rank) @ normal(rank, 128, seed=1) / rank**0.5
+    rows += apart * normal(3, 128, seed=2)[np.arange(len(rows)) % 3]
+    points, centroids = np.split(space_for(rows).points(rows), [300])
+    found = tree_of(centroids).beam.nearest(points, 1, split.ROUTING_BEAM)[:, 0]
+    truth = [squared(point[None], centroids).argmin() for point in points]
+    assert np.mean(found == truth) >= 0.93
 
 
 @numba.njit

@@ -37,6 +37,14 @@ def test_default_recall(make_db, metric, shape):
         assert recall(db.decrypt(host.search_many(trapdoors), trapdoors).ids, truth) >= 0.95
 
 
+def test_outliers_find_themselves(make_db):
+    rows, _ = shaped("plain", np.random.default_rng(0))
+    rows[:300] *= 1e7
+    db = make_db(dim=40, metric="l2", leaf_size=10)
+    db.insert(range(ROWS), rows)
+    assert db.search_many(rows[:300], k=1).ids == [[row] for row in range(300)]
+
+
 def test_more_probes_find_more(make_db):
     rows, queries = shaped("plain", np.random.default_rng(0))
     db = make_db(dim=40, metric="l2", leaf_size=30)

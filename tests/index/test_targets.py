@@ -52,7 +52,7 @@ def test_the_kernel_tests_pass_at_the_other_register_width(tmp_path):
 )
 def test_the_chosen_instructions_compile(monkeypatch, triple, features, instructions):
     """All other vector code is generic IR, which LLVM compiles for any CPU."""
-    modules = []
+    modules, add = [], numba.core.codegen.CPUCodeLibrary.add_ir_module
 
     class Captured(Exception):
         pass
@@ -61,6 +61,7 @@ def test_the_chosen_instructions_compile(monkeypatch, triple, features, instruct
         if "lookup_and_dot" in module.name:
             modules.append(str(module))
             raise Captured
+        add(library, module)  # numba's own runtime, if this is the process's first compilation
 
     size = 64 if "avx512bw" in features else 32
     words = size // 4
