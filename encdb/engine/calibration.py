@@ -12,7 +12,7 @@ EXACT_ROWS = 2048  # a database of up to this many rows is searched exactly
 QUERIES = 400
 # The promise is 0.95 of the nearest 10. These queries find themselves, and real ones lie farther from the rows, so
 # the test is harder: at each k, this share of the row itself and its k nearest.
-RECALLS = {10: 0.975, CALIBRATED_K: 0.955}
+RECALLS = {0: 1.0, 10: 0.975, CALIBRATED_K: 0.955}
 # With fewer probes, a row near its leaf's border may not find itself. A default search may use a third of them.
 _FEWEST, _FEWEST_TAPERED = 16, 64
 _STEP = 1.1
@@ -27,11 +27,12 @@ class Calibration:
         metric: str,
         plain: Searcher,
         leaves: int,
+        rows: np.ndarray,
         queries: np.ndarray,
         vectors: Callable[[np.ndarray], np.ndarray],
     ) -> None:
         self._metric, self._plain, self._leaves, self._queries, self._vectors = metric, plain, leaves, queries, vectors
-        self._width = 0
+        self._rows, self._width = rows, 0
         self._truth: dict[int, dict[int, set[int]]] = {}  # by k, then by query
 
     def _widen(self, probes: int) -> None:
@@ -39,6 +40,7 @@ class Calibration:
             return
         self._width = max(256, 3 * _MARGIN * probes // 2)
         lists = self._plain.short_lists(self._queries, 2 * CALIBRATED_K, self._width)
+        lists = [np.union1d(found, [row]) for found, row in zip(lists, self._rows, strict=True)]
         self._truth = {k: {} for k in RECALLS}
         step = max(1, (1 << 22) // (len(lists[0]) * self._queries.shape[1]))
         for first in range(0, len(lists), step):
@@ -51,10 +53,16 @@ class Calibration:
                     if 4 * len(nearest) <= 3 * len(rows):  # among more ties than that, any short list is right
                         truth[query] = set(nearest.tolist())
 
+    def _finds_rows(self, searcher: Searcher) -> bool:
+        """Whether a row is to find itself. It need not have its own largest product, and a host's codes are noisy."""
+        return searcher is self._plain and self._metric != "ip"
+
     def _passes(self, searcher: Searcher, queries: np.ndarray, probes: int) -> bool:
         self._widen(probes)
         for k, truth in self._truth.items():
-            lists = searcher.short_lists(queries, k, probes)
+            if not k and not self._finds_rows(searcher):
+                continue
+            lists = searcher.short_lists(queries, k or 10, probes)
             found = (len(nearest.intersection(lists[query].tolist())) for query, nearest in truth.items())
             if sum(min(k + 1, each) for each in found) < RECALLS[k] * (k + 1) * len(truth):
                 return False
@@ -65,11 +73,12 @@ class Calibration:
         # Under inner products many queries share the same few answers, so the sample says less than its size suggests.
         margin = 2 if self._metric == "ip" else 1
         before = (before or 0) // margin
-        fewest = _FEWEST_TAPERED if searcher is self._plain and self._metric != "ip" else _FEWEST
+        fewest = _FEWEST_TAPERED if self._finds_rows(searcher) else _FEWEST
         failed, passed = max(fewest, before // 2), max(fewest, before)
         while not self._passes(searcher, queries, passed):
             failed, passed = passed, 2 * passed
-            if searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):
+            past_all = searcher is self._plain and passed > _MARGIN * self._leaves
+            if past_all or searcher.depth(CALIBRATED_K, passed) > min(rows // 2, 1 << 15):
                 return None
         while passed > _STEP * failed + 1:
             middle = round((failed * passed) ** 0.5)

@@ -228,9 +228,10 @@ class Draft:
             return Searcher(ranking, lock, None, beam=of.beam, leaves=leaves, taper=DEFAULT_TAPER)
 
         run = self.tables["groups"].read()
-        sample = self._records(records.rows_of(run.keys, run.values, settings.group_rows)[sample_of(count, QUERIES)])
+        rows = records.rows_of(run.keys, run.values, settings.group_rows)[sample_of(count, QUERIES)]
+        sample = self._records(rows)
         plain = searcher("leaves", Ranking(METRICS[settings.metric], settings.dim, self._space, strict=True), tree)
-        calibration = Calibration(settings.metric, plain, tree.beam.leaves, sample.vectors, self._vectors)
+        calibration = Calibration(settings.metric, plain, tree.beam.leaves, rows, sample.vectors, self._vectors)
         self.private["probes"] = calibration.probes(plain, sample.vectors, count, before)
         if self.protector and not settings.published:
             run = self.tables["host_tree"].read()

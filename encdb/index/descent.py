@@ -52,6 +52,7 @@ _BLOCK = 32
 _UNRESOLVED = 1 / 12
 _UNSCANNED = 1 / 64  # the same for a parent, whose children are then past what the scan's tables resolve
 _BLUR = 4.5  # three standard errors of a code
+_DOUBT = 3.0  # two and a half, in units of its factor times the query's distance from the parent
 # Levels in which a search tapers. A default one keeps its whole beam above the leaves, and more leaves, since a few
 # rows lie far from their leaf's parent and every row is to find itself.
 DEFAULT_TAPER, FULL_TAPER = 1, 64
@@ -205,7 +206,11 @@ def descend(
         sifted, ahead = 3 * wanted // 4 + 6 if taper == FULL_TAPER else 5 * wanted // 4 + 12, 0
         if pull and size > 3 * sifted and nearest > _UNSCANNED * square:
             blur = float32(_BLUR * nearest / np.sqrt(tree.width))
-            size = _list_best(tree, tabled, nodes, values, count, sifted, blur, lanes, bases)
+            # A code's error grows with its factor. Moving the tables' zero lowers each estimate by so many errors.
+            doubt = 0 if taper == FULL_TAPER else int(min(_DOUBT * np.sqrt(nearest) / tabled[1], 1024))
+            size = _list_best(
+                tree, (tabled[0], tabled[1], tabled[2] + doubt), nodes, values, count, sifted, blur, lanes, bases
+            )
         else:
             _list_all(tree, nodes, values, count, lanes, bases)
             ahead = PREFETCH_BYTES // tree.stride + 4

@@ -13,7 +13,7 @@ CANDIDATES = 48  # leaves that a row may move to in one pass
 BULK_PASSES = 10
 ROUTING_BEAM, GLANCING_BEAM = 16, 2
 MARGIN = 0.35  # of a leaf's squared radius; see `Beam`
-WIDE = 4
+MOST_MARGIN = 4  # times the median one: with more, a search for an outlier would first go to many tighter leaves
 REMOTE = 6  # a leaf this many of its radii from the origin is remote; see `codes.encode`
 
 
@@ -84,6 +84,7 @@ def split(
     tree.remove(full)
     fresh = tree.add(rotated(centroids))
     tree.remote[fresh], tree.margins[fresh] = np.square(centroids).sum(axis=1) > REMOTE**2 * spreads, MARGIN * spreads
+    tree.margins[fresh] = tree.margins[fresh].clip(0, MOST_MARGIN * np.median(tree.margins[tree.level == 0]))
     homes[np.concatenate(pieces)] = np.repeat(fresh, [len(piece) for piece in pieces])
     if regroup:
         tree.regroup()
@@ -105,8 +106,4 @@ def split(
             positions[fresh], tree.centroids[fresh] = means[fresh], rotated(means[fresh])
     if regroup and passes > 2:
         tree.regroup()
-    # The passes know no margins. From a leaf far wider than most, a search for a row may go to many tight ones first.
-    wide = np.flatnonzero(tree.margins[homes] > WIDE * np.median(tree.margins[tree.level == 0]))
-    if len(wide):
-        homes[wide] = route(space, tree, sources[wide])
     return tree, homes, fresh

@@ -121,7 +121,7 @@ def test_a_wide_beam_finds_the_nearest_leaf(leaves, depth):
 @pytest.mark.parametrize("apart", [0, 3, 30, 3000])
 @pytest.mark.parametrize("rank", [2, 12])
 def test_routing_finds_the_nearest_leaf_whatever_the_codes_resolve(rank, apart):
-    """Leaves in a flat of `rank` dimensions, in clumps that are `apart` times as far from each other as they are wide."""
+    """Leaves in a flat of `rank` dimensions, in clumps `apart` times as far from each other as they are wide."""
     rows = normal(12_000, rank) @ normal(rank, 128, seed=1) / rank**0.5
     rows += apart * normal(3, 128, seed=2)[np.arange(len(rows)) % 3]
     points, centroids = np.split(space_for(rows).points(rows), [300])

@@ -45,6 +45,14 @@ def test_outliers_find_themselves(make_db):
     assert db.search_many(rows[:300], k=1).ids == [[row] for row in range(300)]
 
 
+def test_rows_among_many_blanks_find_themselves(make_db):
+    rows = np.random.default_rng(0).normal(size=(ROWS, 96))
+    rows[2000:] = 0
+    db = make_db(dim=96, metric="l2", leaf_size=20)
+    db.insert(range(ROWS), rows)
+    assert db.search_many(rows[:2000], k=1).ids == [[row] for row in range(2000)]
+
+
 def test_more_probes_find_more(make_db):
     rows, queries = shaped("plain", np.random.default_rng(0))
     db = make_db(dim=40, metric="l2", leaf_size=30)
