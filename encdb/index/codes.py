@@ -225,12 +225,22 @@ def _write_scores(mixed: Any, odd: Any, slab: Any, step: float, zero: int, base:
 
 @routine
 def scan(
-    stored: Any, bits: int, slabs: Any, bases: Any, start: int, end: int, read: int, tabled: Any, scores: Any
+    stored: Any,
+    bits: int,
+    slabs: Any,
+    terms: Any,
+    bases: Any,
+    start: int,
+    end: int,
+    read: int,
+    tabled: Any,
+    scores: Any,
 ) -> None:
     """Estimate the scores of the rows in `slabs[start:end]`, and meanwhile fetch later slabs, up to `read`.
 
-    `tabled` is what `tabulate` returned. After the `read` slabs' scores come their *lows*, for `select.list_scanned`:
-    eight for each slab, the least of four rows each. Slabs go in pairs, which share the loading of the tables.
+    `terms` lists the slabs that hold their terms, and `tabled` is what `tabulate` returned. After the `read` slabs'
+    scores come their *lows*, for `select.list_scanned`: eight for each slab, the least of four rows each. Slabs go in
+    pairs, which share the loading of the tables.
     """
     (tables, step, zero), size = tabled, LANES * (TERM_BYTES + bits // 8)
     highs, ahead, lows = at(tables, 4 * bits), PREFETCH_BYTES // size + 2, at(scores, read * LANES)
@@ -245,8 +255,8 @@ def scan(
             at(stored, slabs[min(j + ahead, read - 1)] * size),
         )
         for line in (0, LINE):
-            prefetch(soon, line)
-            prefetch(later, line)
+            prefetch(stored, terms[min(i + ahead, read - 1)] * size + line)
+            prefetch(stored, terms[min(j + ahead, read - 1)] * size + line)
         a = b = c = d = splat(0, uint16, SHORTS)
         for place in range(0, 4 * bits, 2 * register_bytes()):
             for line in range(0, 2 * register_bytes(), LINE):
@@ -256,5 +266,9 @@ def scan(
             a, b = a + sums, b + (sums >> 8)
             sums = _look_up(at(right, 2 * LINE), tables, highs, place)
             c, d = c + sums, d + (sums >> 8)
-        store(lows, 8 * i, _write_scores(a, b, left, step, zero, bases[i], at(scores, i * LANES)))
-        store(lows, 8 * j, _write_scores(c, d, right, step, zero, bases[j], at(scores, j * LANES)))
+        store(
+            lows, 8 * i, _write_scores(a, b, at(stored, terms[i] * size), step, zero, bases[i], at(scores, i * LANES))
+        )
+        store(
+            lows, 8 * j, _write_scores(c, d, at(stored, terms[j] * size), step, zero, bases[j], at(scores, j * LANES))
+        )

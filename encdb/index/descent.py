@@ -130,7 +130,7 @@ def _list_best(
             store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
             store(starts, read + i, splat(values[n], float32, 8))
         read += size
-    scan(pointer(tree.slabs, uint8), tree.width, slabs, starts, int64(0), read, read, tabled, scores)
+    scan(pointer(tree.slabs, uint8), tree.width, slabs, slabs, starts, int64(0), read, read, tabled, scores)
     size = list_scanned(scores, read, wanted, blur, values, lanes)
     for i in range(size):
         lane, bases[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), starts[lanes[i] >> 5]

@@ -33,19 +33,27 @@ def _shift(view: Any, point: Any, leaf: int, shifted: Any) -> None:
 
 @routine
 def list_slabs(view: Any, leaves: Any, scores: Any, count: int, listing: Any) -> int:
-    """Write each slab of the leaves, the base of its scores, and its leaf's place among them. Returns their number."""
-    (slabs, bases, places), leaf_spans, read = listing, pointer(view.leaf_spans, int32), 0
+    """Write each slab of the leaves, the base of its scores, and its leaf's place, and the slab to take its terms from.
+
+    The place of a remote leaf is inverted. Returns the number of slabs.
+    """
+    (slabs, bases, places, terms), leaf_spans, read, full = listing, pointer(view.leaf_spans, int32), 0, -1
     for n in range(count):
         first, size = leaf_spans[2 * leaves[n]], (leaf_spans[2 * leaves[n] + 1] + LANES - 1) // LANES
         base = scores[n] if view.metric <= IP else float32(0)
         if view.handicaps:
             base -= pointer(view.handicaps, float32)[leaves[n]]
         place = ~n if _is_remote(view, leaves[n]) else n
+        if full < 0 and size > 1 and view.metric > IP:
+            full = first  # a host's full slabs all have the same terms, which need be fetched only once
         for i in range(0, size, 8):
+            store(terms, read + i, load(COUNTING, 0, 8) + (first + i) if full < 0 else splat(full, int32, 8))
             store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
             store(bases, read + i, splat(base, float32, 8))
             store(places, read + i, splat(place, int32, 8))
         read += size
+        if size:
+            terms[read - 1] = first + size - 1
         prefetch(pointer(view.slabs, uint8), first * LANES * (TERM_BYTES + view.bits // 8))  # finds its page
     return read
 
@@ -55,7 +63,7 @@ def scan_leaves(
     view: Any, point: Any, common: Any, leaves: Any, listing: Any, read: int, work: Any, scores: Any
 ) -> None:
     """Score every row of the slabs. `common` is what `tabulate` made of the query."""
-    (slabs, bases, places), start = listing, int64(0)
+    (slabs, bases, places, terms), start = listing, int64(0)
     while start < read:
         tabled, place, end = common, places[start], start + 1
         if place < 0:
@@ -63,7 +71,7 @@ def scan_leaves(
             tabled = tabulate(work, view.bits, retype(at(work, view.bits), uint8))
         while end < read and min(places[end], 0) == min(place, 0):
             end += 1
-        scan(pointer(view.slabs, uint8), view.bits, slabs, bases, start, end, read, tabled, scores)
+        scan(pointer(view.slabs, uint8), view.bits, slabs, terms, bases, start, end, read, tabled, scores)
         start = end
 
 
@@ -78,7 +86,7 @@ def refine_list(
     view: Any, point: Any, common: Any, leaves: Any, listing: Any, found: Any, scores: Any, count: int, work: Any
 ) -> None:
     """Improve the `scores` of the rows at the positions `found`. `common` is what `quantise` made of the point."""
-    (slabs, _, places), bits, stride = listing, view.bits, view.detail_stride
+    (slabs, _, places, _), bits, stride = listing, view.bits, view.detail_stride
     ahead, form, frame = PREFETCH_BYTES // 2 // stride + 1, common, 0
     sums, terms = retype(at(work, 2 * bits), int32), retype(at(work, 2 * bits + 128), uint32)
     steps, totals = at(work, 2 * bits + 144), at(work, 2 * bits + 160)

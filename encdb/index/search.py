@@ -63,7 +63,7 @@ def depth_for(metric: int, bits: int, k: int, probes: int) -> int:
     if metric == HAMMING:
         return k
     if metric == PROTECTED:
-        return int(2 * k + math.sqrt(k * probes) * 3400 / min(bits, 700))
+        return int(2 * k + math.sqrt(k * probes) * 4100 / min(bits, 700))
     return int(k + 1 + 4.7 * math.sqrt(k * (probes + 8) / bits))
 
 
@@ -160,11 +160,11 @@ def _sift_rows(view: Any, query: Any, forms: Any, chosen: Any, k: int, probes: i
     plain, bits, nearest = view.metric <= IP, view.bits, LARGEST
     for n in range(count):
         nearest = min(nearest, bases[n])
-    slab_list = slabs, retype(at(slabs, capacity // 4), float32), at(slabs, capacity // 2)
+    slab_list = slabs, retype(at(slabs, capacity // 4), float32), at(slabs, capacity // 2), at(slabs, capacity // 4 * 3)
     read = list_slabs(view, leaves, bases, count, slab_list)
     scan_leaves(view, point, tabled, leaves, slab_list, read, spare, scores)
     depth, refined = depth_for(view.metric, bits + view.unscanned, k, probes), plain or view.unscanned > 0
-    wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + 3 * depth // 2 * refined
+    wanted = max(depth, _scanned_for(bits, k, count)) if plain else depth + depth * refined
     # Codes cannot tell apart rows that lie within their error of the query, such as near copies: all go on.
     blur = float32(_BLUR * nearest / math.sqrt(bits) if view.metric <= COSINE and view.group_slots else -np.inf)
     short = list_scanned(scores, read, wanted, blur, values, found)

@@ -133,7 +133,7 @@ def test_routing_finds_the_nearest_leaf_whatever_the_codes_resolve(rank, apart):
 @numba.njit
 def estimate(address, query, size, scores, refined, zeros, lanes, work):
     view, point, bits, zero = record(address, VIEW), at(query, 0), len(query), at(zeros, 0)
-    listing = zero, retype(zero, numba.float32), zero
+    listing = zero, retype(zero, numba.float32), zero, zero
     tabled = codes.tabulate(point, bits, retype(at(work[0], 0), numba.uint8))
     scan_leaves(view, point, tabled, zero, listing, 1, at(work[1], 0), at(scores, 0))
     refined[:] = scores
