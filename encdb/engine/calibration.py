@@ -1,6 +1,7 @@
 """Choosing the default `probes` from the database's own rows."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -59,10 +60,11 @@ class Calibration:
 
     def _passes(self, searcher: Searcher, queries: np.ndarray, probes: int) -> bool:
         self._widen(probes)
+        short_lists = cache(lambda k: searcher.short_lists(queries, k, probes))
         for k, truth in self._truth.items():
             if not k and not self._finds_rows(searcher):
                 continue
-            lists = searcher.short_lists(queries, k or 10, probes)
+            lists = short_lists(k or 10)
             found = (len(nearest.intersection(lists[query].tolist())) for query, nearest in truth.items())
             if sum(min(k + 1, each) for each in found) < RECALLS[k] * (k + 1) * len(truth):
                 return False
