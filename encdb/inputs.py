@@ -80,7 +80,7 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
 
 
 def ordinary_bytes(query: Any, shape: tuple[int]) -> bytes | None:
-    """A copy of a float32 vector that plainly passes `checked_vectors`, for a tenth of the time; else None."""
+    """A copy of a float32 vector that plainly passes `checked_vectors`, which is slower; else None."""
     if type(query) is np.ndarray and query.dtype is _FLOAT32 and query.shape == shape:
         plain = query.tobytes()
         tops = plain[3::4]  # each value's sign, and its exponent but for the last bit
