@@ -9,7 +9,8 @@ from numba import float32, int8, int32, int64, uint8
 from encdb.index.codes import LANES, TERM_BYTES, encode_signs, put, slab_bytes, tabulate
 from encdb.index.descent import TREE, descend, exact_score, quantise, work_size
 from encdb.index.jit import kernel, parallel, spans
-from encdb.index.layout import Layout, aligned, round_up
+from encdb.index.kmeans import label_order
+from encdb.index.layout import LINE, Layout, aligned, round_up
 from encdb.index.simd import (
     at,
     convert,
@@ -40,7 +41,7 @@ class Beam:
         nodes = np.flatnonzero(level >= 0)
         owners = np.where(parent[nodes] < 0, root, parent[nodes])
         sizes = np.bincount(owners, minlength=root + 1)
-        slabs, stride = -(-sizes // LANES), round_up(self.width, 32)
+        slabs, stride = -(-sizes // LANES), round_up(self.width, LINE)
         lanes = int(slabs.sum()) * LANES
         self.leaves = int(np.count_nonzero(level == 0))
         self.layout = Layout(
@@ -59,7 +60,7 @@ class Beam:
             stride=stride,
             terms=aligned((lanes, 4), np.float32),
         )
-        order = nodes[np.argsort(owners.astype(np.min_scalar_type(root)), kind="stable")]
+        order = nodes[label_order(owners)]
         _pack(self.layout.address, order, np.zeros((2, self.width), np.float32))
 
     def nearest(self, points: np.ndarray, count: int, beam: int) -> np.ndarray:

@@ -23,8 +23,10 @@ from encdb.index.simd import (
     convert,
     dot4,
     exchange,
-    fold16,
+    fold,
+    fold_least,
     greatest,
+    join,
     load,
     lookup,
     maximum,
@@ -213,14 +215,14 @@ def _look_up(codes: Any, tables: Any, highs: Any, i: int) -> Any:
 @routine
 def _write_scores(mixed: Any, odd: Any, slab: Any, step: float, zero: int, base: float, scores: Any) -> Any:
     """`mixed` sums pairs of bytes, and `odd` their upper ones. Each signed count goes to the top of a 32-bit lane."""
-    evens, odds = view(fold16(mixed - (odd << 8)) - zero, int32), view(fold16(odd) - zero, int32)
-    lows = splat(np.inf, float32, 8)
-    for first, counts in ((0, evens << 16), (8, odds << 16), (16, evens & 0xFFFF0000), (24, odds & 0xFFFF0000)):
-        factors, biases = split_terms(load(retype(slab, uint32), first, 8))
+    pairs = view(join(fold(mixed - (odd << 8), 16), fold(odd, 16)) - zero, int32)
+    lows = splat(np.inf, float32, 16)
+    for first, counts in ((0, pairs << 16), (16, pairs & 0xFFFF0000)):
+        factors, biases = split_terms(load(retype(slab, uint32), first, 16))
         found = convert(counts, float32) * (factors * (step * float32(2**-16))) + (biases + base)
         store(scores, first, found)
         lows = minimum(found, lows)
-    return lows
+    return fold_least(lows, 8)
 
 
 @routine

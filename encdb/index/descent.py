@@ -9,13 +9,13 @@ import numpy as np
 from numba import float32, int8, int32, int64, uint8
 
 from encdb.index.codes import LANES, scan
-from encdb.index.jit import inlined, routine
+from encdb.index.jit import routine
 from encdb.index.layout import LINE, PREFETCH_BYTES, structure
 from encdb.index.select import (
-    COUNTING,
     LARGEST,
     SLACK,
     gather,
+    list_run,
     list_scanned,
     list_within,
     pad,
@@ -23,11 +23,14 @@ from encdb.index.select import (
     tapered_bound,
 )
 from encdb.index.simd import (
+    BYTES,
+    WORDS,
     add_pairs,
     at,
     at_most,
     convert,
     dot4,
+    fold,
     greatest,
     load,
     lowest_bit,
@@ -35,6 +38,7 @@ from encdb.index.simd import (
     pointer,
     prefetch,
     record,
+    register_bytes,
     retype,
     splat,
     store,
@@ -111,13 +115,11 @@ def _list_all(tree: Any, nodes: Any, values: Any, count: int, lanes: Any, bases:
     families, size = pointer(tree.families, int32), 0
     for n in range(count):
         first, children = families[2 * nodes[n]] * LANES, families[2 * nodes[n] + 1]
-        for i in range(0, children, 8):
-            store(lanes, size + i, load(COUNTING, 0, 8) + (first + i))
-            store(bases, size + i, splat(values[n], float32, 8))
+        list_run(first, children, values[n], at(lanes, size), at(bases, size))
         size += children
 
 
-@inlined
+@routine
 def _list_best(
     tree: Any, tabled: Any, nodes: Any, values: Any, count: int, wanted: int, blur: float, lanes: Any, bases: Any
 ) -> int:
@@ -126,9 +128,7 @@ def _list_best(
     scores, slabs, starts = at(bases, room), retype(at(bases, 3 * room), int32), at(bases, 3 * room + room // 2)
     for n in range(count):
         first, size = families[2 * nodes[n]], (families[2 * nodes[n] + 1] + LANES - 1) // LANES
-        for i in range(0, size, 8):
-            store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
-            store(starts, read + i, splat(values[n], float32, 8))
+        list_run(first, size, values[n], at(slabs, read), at(starts, read))
         read += size
     scan(pointer(tree.slabs, uint8), tree.width, slabs, slabs, starts, int64(0), read, read, tabled, scores)
     size = list_scanned(scores, read, wanted, blur, values, lanes)
@@ -156,17 +156,17 @@ def _score(
         for i in range(0, block, 4):
             four, coming = at(lanes, first + i), lanes[min(first + i + ahead, size)]
             prefetch(terms, 2 * coming)
-            a = b = c = d = splat(0, int32, 8)
-            for j in range(0, stride, 32):
-                part = load(query, j, 32)
-                prefetch(offsets, coming * stride + 4 * j * (ahead > 0))
-                prefetch(offsets, coming * stride + 4 * j * (ahead > 0) + LINE)
-                a = dot4(a, load(offsets, four[0] * stride + j, 32), part)
-                b = dot4(b, load(offsets, four[1] * stride + j, 32), part)
-                c = dot4(c, load(offsets, four[2] * stride + j, 32), part)
-                d = dot4(d, load(offsets, four[3] * stride + j, 32), part)
+            a = b = c = d = splat(0, int32, WORDS)
+            for j in range(0, stride, register_bytes()):
+                part = load(query, j, BYTES)
+                for line in range(0, 4 * register_bytes() * (ahead > 0), LINE):
+                    prefetch(offsets, coming * stride + 4 * j + line)
+                a = dot4(a, load(offsets, four[0] * stride + j, BYTES), part)
+                b = dot4(b, load(offsets, four[1] * stride + j, BYTES), part)
+                c = dot4(c, load(offsets, four[2] * stride + j, BYTES), part)
+                d = dot4(d, load(offsets, four[3] * stride + j, BYTES), part)
             for row, parts in ((0, a), (1, b), (2, c), (3, d)):
-                store(sums, 8 * (i + row), parts)
+                store(sums, 8 * (i + row), fold(parts, 8))
                 pairs[i + row] = terms[2 * four[row]]
         for i in range(0, block, 8):
             products = convert(add_pairs(add_pairs(add_pairs(load(sums, 8 * i, 64)))), float32) - 63 * query_sum

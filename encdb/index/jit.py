@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.runtime import rtsys
 
 T = TypeVar("T")
@@ -26,6 +28,28 @@ class _Cache(FunctionCache):
         return self._load_overload(signature, context)
 
 
+class _Unfinished(JITCodeLibrary):
+    """Code to link into a kernel. numba's own would optimise and assemble it anew at every level of callers."""
+
+    _final_module: Any
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        whole = self._final_module.clone()
+        for function in self._final_module.functions:
+            if not function.is_declaration:
+                function.linkage = "available_externally"
+        super()._finalize_final_module()
+        self._final_module = whole
+
+
+class _RoutineCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: Any, *rest: Any) -> None:
+        super().__init__(typing, target, _Unfinished(target.codegen(), "routine"), *rest)
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls."""
     # numba's cache watches only a function's own file. Naming it after all the sources makes it see its callees.
@@ -36,19 +60,14 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def routine(function: Callable[..., Any]) -> Any:
+def routine(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that only kernels call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """A routine with one caller, compiled as part of it. LLVM would otherwise compile its callees once more."""
-    return numba.njit(inline="always", **_OPTIONS)(function)
+    return numba.njit(no_cpython_wrapper=True, pipeline_class=_RoutineCompiler, **_OPTIONS, **options)(function)
 
 
 def summation(function: Callable[..., Any]) -> Any:
     """A routine whose sums may be reordered, which lets LLVM vectorise them."""
-    return numba.njit(no_cpython_wrapper=True, fastmath={"reassoc", "contract"}, **_OPTIONS)(function)
+    return routine(function, fastmath={"reassoc", "contract"})
 
 
 def cores() -> int:

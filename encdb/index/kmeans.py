@@ -21,9 +21,14 @@ CHUNK_FLOATS = 1 << 20
 _UNRESOLVED = 1e-4  # of a point's squared distance from where it is measured: below it, float32 products cancel
 
 
+def label_order(labels: np.ndarray) -> np.ndarray:
+    """A stable argsort of int32 values, by numpy's vectorised sort. Its stable one is several times slower."""
+    return np.sort(labels.astype(np.int64) << 32 | np.arange(len(labels))) & 0xFFFFFFFF
+
+
 def groups_of(labels: np.ndarray) -> list[np.ndarray]:
     """The positions of each distinct label, in order of label."""
-    order = np.argsort(labels, kind="stable")
+    order = label_order(labels)
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []
 
 
@@ -61,7 +66,7 @@ def likeness_order(points: np.ndarray, size: int) -> np.ndarray:
     points = np.pad(points, ((0, 0), (0, -points.shape[1] % 16))).astype(np.float32, copy=False)
     centroids, sample = points[:: max(size, len(points) // 64)].copy(), points[::4].copy()
     recentre(sample, nearest(sample, centroids), centroids)
-    return nearest(points, centroids).argsort(kind="stable")
+    return label_order(nearest(points, centroids))
 
 
 def partition(points_of: Points, rows: np.ndarray, size: int, fanout: int, seed: int = 0) -> list[np.ndarray]:
@@ -96,7 +101,7 @@ def reassign(
 
     Returns the rows' new leaves, and the mean point of each leaf; one with no row here keeps its centroid.
     """
-    order = np.argsort(homes, kind="stable")
+    order = label_order(homes)
     labels = np.empty_like(homes)
     sums, counts = np.zeros(centroids.shape), np.zeros(len(centroids), np.int64)
 

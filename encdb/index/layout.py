@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 LINE = 64
-PREFETCH_BYTES = 3072  # how far ahead of its reading a kernel asks for memory
+PREFETCH_BYTES = 6144  # how far ahead of its reading a kernel asks for memory
 
 
 def structure(integers: str, reals: str = "") -> np.dtype:

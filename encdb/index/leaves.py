@@ -6,9 +6,9 @@ from numba import float32, int8, int32, int64, uint8, uint32
 
 from encdb.index.codes import LANES, TERM_BYTES, detail_sums, scan, split_terms, tabulate
 from encdb.index.descent import TREE, quantise
-from encdb.index.jit import inlined, routine
+from encdb.index.jit import routine
 from encdb.index.layout import LINE, PREFETCH_BYTES
-from encdb.index.select import COUNTING
+from encdb.index.select import list_run
 from encdb.index.simd import add_pairs, at, convert, count_bits, load, pointer, prefetch, record, retype, splat, store
 from encdb.index.space import COSINE, IP
 
@@ -46,10 +46,9 @@ def list_slabs(view: Any, leaves: Any, scores: Any, count: int, listing: Any) ->
         place = ~n if _is_remote(view, leaves[n]) else n
         if full < 0 and size > 1 and view.metric > IP:
             full = first  # a host's full slabs all have the same terms, which need be fetched only once
+        list_run(first, size, base, at(slabs, read), at(bases, read))
         for i in range(0, size, 8):
-            store(terms, read + i, load(COUNTING, 0, 8) + (first + i) if full < 0 else splat(full, int32, 8))
-            store(slabs, read + i, load(COUNTING, 0, 8) + (first + i))
-            store(bases, read + i, splat(base, float32, 8))
+            store(terms, read + i, load(slabs, read + i, 8) if full < 0 else splat(full, int32, 8))
             store(places, read + i, splat(place, int32, 8))
         read += size
         if size:
@@ -58,7 +57,7 @@ def list_slabs(view: Any, leaves: Any, scores: Any, count: int, listing: Any) ->
     return read
 
 
-@inlined
+@routine
 def scan_leaves(
     view: Any, point: Any, common: Any, leaves: Any, listing: Any, read: int, work: Any, scores: Any
 ) -> None:
@@ -117,7 +116,7 @@ def refine_list(
 @routine
 def finish_counts(view: Any, rest: Any, slabs: Any, found: Any, scores: Any, count: int) -> None:
     """Add to Hamming scores, at 4 a bit as the scan counts, the part of the codes that was not scanned."""
-    ahead = PREFETCH_BYTES // 2 // view.detail_stride + 1
+    ahead = PREFETCH_BYTES // view.detail_stride + 1
     for i in range(-ahead, count):
         prefetch(detail_of(view, slabs, found[min(i + ahead, count - 1)]), 0)
         if i >= 0:

@@ -128,7 +128,7 @@ def rerank(
 ) -> None:
     """The nearest `k` of `count` rows, nearest first, reading `size` floats of each. `k` is at most `count`."""
     vectors, length = pointer(view.vectors, float32), np.sqrt(square(query, size))
-    ahead = PREFETCH_BYTES // (4 * size) + 1
+    ahead = PREFETCH_BYTES // 2 // (4 * size) + 1
     for i in range(min(ahead, count)):
         for j in range(0, size, LINE // 4):
             prefetch(vectors, slots[i] * view.stride + j)

@@ -16,7 +16,7 @@ from numba.extending import register_jitable
 from encdb.index.buffer import BUFFER
 from encdb.index.codes import LANES, tabulate
 from encdb.index.descent import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
-from encdb.index.jit import inlined, kernel, routine
+from encdb.index.jit import kernel, routine
 from encdb.index.layout import LINE, structure
 from encdb.index.leaves import detail_of, finish_counts, leaves_work_size, list_slabs, refine_list, scan_leaves
 from encdb.index.rerank import rerank, screen, square
@@ -118,7 +118,7 @@ def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
         coded[i] = 2 * (code[i >> 3] >> (i & 7) & 1) - 1.0
 
 
-@inlined
+@routine
 def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, slots: Any, distances: Any) -> None:
     """Order the best `k` of the short list, whose rows are in the slots `found`."""
     if view.metric == HAMMING:
@@ -153,7 +153,7 @@ def _find_slots(view: Any, rows: Any, count: int, slots: Any) -> bool:
     return missing >= 0
 
 
-@inlined
+@routine
 def _sift_rows(view: Any, query: Any, forms: Any, chosen: Any, k: int, probes: int, room: Any, capacity: int) -> int:
     """Scan the chosen leaves and refine the best rows. Leaves the short list in `room`, and returns its length."""
     (point, tabled, form, spare), (count, leaves, bases), (scores, values, found, slabs) = forms, chosen, room
@@ -184,7 +184,7 @@ def _sift_rows(view: Any, query: Any, forms: Any, chosen: Any, k: int, probes: i
     return short
 
 
-@inlined
+@routine
 def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int, work: Any, capacity: int) -> int:
     """Answer one query with its number of hits, or say why not. `work` has room for `capacity` scores."""
     tree, bits = record(view.tree, TREE), view.bits

@@ -30,7 +30,7 @@ from encdb.index.simd import (
 
 LARGEST = np.finfo(np.float32).max
 SLACK = 64
-COUNTING = np.arange(8, dtype=np.int32)
+_COUNTING = np.arange(8, dtype=np.int32)
 _SET_BITS = np.array([sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8).ravel()
 
 
@@ -39,6 +39,14 @@ def pad(scores: Any, size: int) -> None:
     """NaN is neither counted nor an extreme."""
     for i in range(0, SLACK, 16):
         store(scores, size + i, splat(np.nan, float32, 16))
+
+
+@routine
+def list_run(first: int, count: int, score: float, numbers: Any, scores: Any) -> None:
+    """Write `count` numbers from `first` on, each with the same score, and up to seven more."""
+    for i in range(0, count, 8):
+        store(numbers, i, load(_COUNTING, 0, 8) + (first + i))
+        store(scores, i, splat(score, float32, 8))
 
 
 @routine

@@ -247,11 +247,28 @@ def _reduction(name: str) -> Any:
 total, least, greatest = _reduction("add"), _reduction("min"), _reduction("max")
 
 
+def _folding(name: str) -> Any:
+    """Combine a vector's halves until so many `lanes` remain."""
+
+    def fold(typing: Any, vector: Any, lanes: Any) -> Any:
+        if not isinstance(lanes, types.IntegerLiteral):
+            return None
+        result = Vector(vector.dtype, lanes.literal_value)
+        return result(vector, lanes), lambda c, builder, sig, args: _halve(
+            builder, name, vector.dtype, args[0], result.lanes
+        )
+
+    fold.__name__ = fold.__qualname__ = f"fold_{name}"
+    return _operation(fold)
+
+
+fold, fold_least = _folding("add"), _folding("min")
+
+
 @intrinsic
-def fold16(typing: Any, vector: Any) -> Any:
-    """Add a vector's halves until 16 lanes remain."""
-    result = Vector(vector.dtype, 16)
-    return result(vector), lambda context, builder, sig, args: _halve(builder, "add", vector.dtype, args[0], 16)
+def join(typing: Any, low: Any, high: Any) -> Any:
+    result = Vector(low.dtype, 2 * low.lanes)
+    return result(low, high), lambda c, builder, sig, args: _shuffle(builder, args[0], args[1], range(result.lanes))
 
 
 @intrinsic

@@ -50,7 +50,7 @@ def split(
 
     Returns the new tree, each row's leaf in it, and the new leaves, whose numbers may be those of old ones.
     """
-    full = np.unique(homes)
+    full = np.flatnonzero(np.bincount(homes))
     # Distances need no rotation. So where no old centroid takes part, only the new ones are rotated, not the rows.
     frame, rotation = space.steps() if len(full) == tree.beam.leaves else (space, None)
 
