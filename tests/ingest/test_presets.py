@@ -3,7 +3,7 @@ import pytest
 import encdb
 from encdb.extractors import build
 from encdb.ingest import add
-from tests.photos import photo, picture
+from tests.photos import photo
 
 
 @pytest.mark.parametrize("published", [False, True])
@@ -14,7 +14,7 @@ def test_a_preset_goes_from_a_folder_to_a_keyless_host(make_db, tmp_path, preset
         (tmp_path / f"photos/{seed}.jpg").write_bytes(photo(seed))
     db = make_db(preset=preset, published=published)
     add(db, tmp_path / "photos", relative_to=tmp_path / "photos")
-    trapdoor = db.trapdoor(picture(2))
+    trapdoor = db.trapdoor(photo(2))
     with encdb.Host(db.location) as host:
         hits = db.decrypt(host.search(encdb.Trapdoor.from_bytes(trapdoor.to_bytes()), k=3), trapdoor)
     assert (db.scheme, hits[0].image()) == (scheme, photo(2))
