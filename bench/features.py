@@ -27,6 +27,7 @@ from bench.loopback import Server
 from bench.race import seconds
 
 GETS = 1000
+ROUNDS = 3
 WHERE = {"year": {"$lt": 2001}}
 Times = dict[str, float]
 
@@ -168,6 +169,13 @@ def _operations(rows: np.ndarray) -> dict[str, Times]:
         shutil.rmtree(top)
 
 
+def _medians(rounds: tuple[dict[str, Times], ...]) -> dict[str, Times]:
+    return {
+        way: {name: float(np.median([each[way][name] for each in rounds])) for name in times}
+        for way, times in rounds[0].items()
+    }
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m bench features", description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("../shared/data"))
@@ -177,7 +185,8 @@ def main(arguments: list[str]) -> None:
     base = datasets.load("sift-1m", options.data).base
     with tempfile.TemporaryDirectory(dir=datasets.CACHE) as folder:
         _library(f"{folder}/db", Path(folder), base[:3000], np.arange(300))  # loads the kernels
-    small, large = (_operations(base[:count]) for count in (options.rows, 10 * options.rows))
+    rounds = [[_operations(base[: times * options.rows]) for times in (1, 10)] for _ in range(ROUNDS)]
+    small, large = map(_medians, zip(*rounds, strict=True))
     print(f"seconds at {10 * options.rows:,} rows, and (growth) from {options.rows:,}; the CLI starts in", end=" ")
     print(f"{large['cli']['start']:.2f} s\n{'':12}" + "".join(f"{name:>16}" for name in large) + "  python / floor")
     for name, took in large["python"].items():

@@ -102,8 +102,10 @@ def speed(setting: Setting, k: int, mode: str) -> float:
     contender, queries = _contender, _contender.data.queries
     contender.set(setting.variant, setting.effort, k)
     if mode == "callers":
+        batches = [queries, queries[::-1].copy()]
         with ThreadPoolExecutor(2) as pool:
-            took = seconds(lambda: list(pool.map(contender.batch, [queries, queries[::-1].copy()], [k, k])))
+            list(pool.map(time.sleep, [0.01, 0.01]))  # starts both threads
+            took = seconds(lambda: list(pool.map(contender.batch, batches, [k, k])))
         return 2 * len(queries) / took
     if mode == "threads":
         return len(queries) / seconds(contender.batch, queries, k, 2)
