@@ -2,13 +2,14 @@
 
 import errno
 import fcntl
+import mmap
 import os
 import threading
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from time import monotonic
 from typing import Any, ClassVar, TypeVar
 
 import lmdb
@@ -25,18 +26,13 @@ from encdb.errors import (
 )
 
 T = TypeVar("T")
-DATA, COMPACTED, OPEN_LOCK, WRITE_LOCK, READER_TABLE = (
-    "data.mdb",
-    "compacted.mdb",
-    "open.lock",
-    "write.lock",
-    "lock.mdb",
-)
-OWN_FILES = {DATA, COMPACTED, OPEN_LOCK, WRITE_LOCK, READER_TABLE}
+DATA, COMPACTED, READER_TABLE = "data.mdb", "compacted.mdb", "lock.mdb"
+OPEN_LOCK, WRITE_LOCK, COMMITS = "open.lock", "write.lock", "commits.lock"
+OWN_FILES = {DATA, COMPACTED, READER_TABLE, OPEN_LOCK, WRITE_LOCK, COMMITS}
 # Address space, not disk. The map grows fourfold when it fills, which ends the pins.
 LEAST_MAP_BYTES = 1 << 32
 READERS = 1024
-_SIZE_SECONDS = 0.001  # a run of searches asks only this often whether the file was truncated
+UNCOUNTED = memoryview(array("q", [1])).toreadonly()  # stands for `Environment.commits` where there is none
 _DAMAGE = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.VersionMismatchError, lmdb.BadTxnError)
 # LMDB reports a short write, which is how a disk usually fills, as EIO.
 _FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)]
@@ -62,12 +58,19 @@ def _sync(path: Path) -> None:
 
 
 def _reserve(table: Path) -> None:
-    """Give the reader table its disk blocks. LMDB maps it as a sparse file, and on a full disk that is SIGBUS."""
+    """Give a mapped file its disk blocks, since writing to a sparse one on a full disk is SIGBUS."""
     table.touch(0o600)
     found = table.stat()
     if hasattr(os, "posix_fallocate") and 512 * found.st_blocks < (size := found.st_size or 64 * READERS + 128):
         with open(table, "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, size)
+
+
+def _shared_integer(path: Path) -> memoryview:
+    with open(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "r+b") as file:
+        file.truncate(8)
+        _reserve(path)
+        return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
 
 
 class Environment:
@@ -76,6 +79,9 @@ class Environment:
     `open.lock` is held shared while the folder is open, so that compaction can tell that it is alone.
     `write.lock` queues writers, whose work may span several LMDB transactions. `data.mdb` is locked for each of
     those, because a reader of a read-only folder has no slot in the reader table and must take turns with them.
+
+    `commits[0]`, which `commits.lock` shares between processes, rises to an odd number before each commit and to an
+    even one after it. So what is read after seeing an even number is current for as long as that number stands.
 
     A child cannot open the folder while anything refers to its parent's environment. So LMDB's objects appear in
     no variable outside `_mutex` and `_updating`, and a fork waits for both.
@@ -190,8 +196,7 @@ class Environment:
     def _close_data(self) -> None:
         self._pins.clear()
         self._size = 0  # of the file, which only compaction makes smaller
-        self._sound_until = 0.0
-        self._last: tuple[bytes | None, int, bytes | None] = None, 0, None
+        self.commits = UNCOUNTED
         if self._env is not None:
             self._env.close()
             self._env = None
@@ -231,6 +236,7 @@ class Environment:
         if not self._read_only:
             (folder / COMPACTED).unlink(missing_ok=True)  # of a killed compaction: a live one holds `open.lock`
             _reserve(folder / READER_TABLE)
+            self.commits = _shared_integer(folder / COMMITS)
         self._env = env = lmdb.open(
             str(folder),
             map_size=max(LEAST_MAP_BYTES, 4 * size),
@@ -267,9 +273,8 @@ class Environment:
         env: Any = self._connect()
         if (size := os.lseek(self._files[DATA], 0, os.SEEK_END)) < self._size:
             self._ended = IntegrityError(f"{self._folder / DATA} was truncated or overwritten while open")
-            self._sound_until = 0
             self._connect()
-        self._size, self._sound_until = size, 0 if self._read_only else monotonic() + _SIZE_SECONDS
+        self._size = size
         try:
             return env.begin(buffers=buffers)
         except lmdb.ReadersFullError:
@@ -301,18 +306,7 @@ class Environment:
                 raise _translated(error, self._folder) from None
 
     def get(self, key: bytes) -> bytes | None:
-        """One value. Every search asks for the same one, which is not read again until there has been a commit."""
-        with self._mutex:
-            last_key, version, value = self._last
-            if key is last_key and monotonic() < self._sound_until:
-                try:
-                    if self._env.begin().id() == version:  # type: ignore[union-attr]
-                        return value
-                except lmdb.Error:
-                    pass  # `view` mends it, or says what is wrong
-            self._last = None, 0, None
-            self._last = self.view(lambda txn: (key, txn.id(), txn.get(key)))
-            return self._last[2]
+        return self.view(lambda txn: txn.get(key))
 
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
         """Each key's latest value, or else one that a pin keeps."""
@@ -363,9 +357,13 @@ class Environment:
 
     def _commit(self, work: Callable[[lmdb.Transaction], object]) -> None:
         with self._mutex:
-            env = self._connect()
-        with self._turn(fcntl.LOCK_EX), env.begin(write=True) as txn:
-            work(txn)
+            env, commits = self._connect(), self.commits
+        commits[0] |= 1
+        try:
+            with self._turn(fcntl.LOCK_EX), env.begin(write=True) as txn:
+                work(txn)
+        finally:
+            commits[0] += 1
 
     def update(self, work: Callable[[lmdb.Transaction], object]) -> None:
         """Durably commit `work`, which may be called more than once. The caller is `writing`."""

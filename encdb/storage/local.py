@@ -4,16 +4,20 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
+from time import monotonic
 
 import lmdb
 
 from encdb.errors import DatabaseClosedError, IntegrityError, StorageError
 from encdb.storage.base import NAME_BYTES, Store, Transaction
-from encdb.storage.environment import Environment
+from encdb.storage.environment import UNCOUNTED, Environment
 
 ROOT = b"root"
 # LMDB holds a transaction's pages in memory, so a larger write is staged in parts of this size.
 STAGE_BYTES = 32 << 20
+# Even with no commit counted, the root is read again after this long, in case the folder's files were tampered with.
+ROOT_SECONDS = 0.01
+_UNSEEN = UNCOUNTED, 0, 0.0, None
 
 
 def _stage_key(number: int) -> bytes:
@@ -79,6 +83,7 @@ class LocalStore(Store):
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool = False) -> None:
         self.location = os.fspath(path)
+        self._seen: tuple[memoryview, int, float, bytes | None] = _UNSEEN
         self._shared = Environment.acquire(self.location, id(self), create=create)
 
     def _open(self) -> Environment:
@@ -87,8 +92,18 @@ class LocalStore(Store):
         return self._shared
 
     def root(self) -> bytes | None:
-        shared = self._shared or self._open()
-        return shared.get(ROOT) or shared.view(self._absent_root, buffers=True)
+        """Every search asks, so this goes to LMDB only if there may have been a commit."""
+        commits, counted, until, root = self._seen
+        if commits[0] == counted and monotonic() < until:
+            return root
+        commits = self._open().commits
+        counted, until = commits[0] & ~1, monotonic() + ROOT_SECONDS  # an odd count never matches
+        root = self._read_root()
+        self._seen = commits, counted, until, root
+        return root
+
+    def _read_root(self) -> bytes | None:
+        return self._open().get(ROOT) or self._open().view(self._absent_root, buffers=True)
 
     def _absent_root(self, txn: lmdb.Transaction) -> bytes | None:
         if root := txn.get(ROOT):  # committed just now
@@ -109,7 +124,7 @@ class LocalStore(Store):
         with shared.writing():
             if shared.get(_stage_key(0)) is not None:  # left by a writer that was killed
                 shared.update(_undo_stages)
-            transaction = _LocalTransaction(shared, self.root())
+            transaction = _LocalTransaction(shared, self._read_root())
             try:
                 yield transaction
             finally:
@@ -128,7 +143,7 @@ class LocalStore(Store):
             self._open().compact()
 
     def close(self) -> None:
-        shared, self._shared = self._shared, None
+        shared, self._shared, self._seen = self._shared, None, _UNSEEN
         if shared is not None:
             shared.release(id(self))
 

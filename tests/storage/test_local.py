@@ -5,14 +5,14 @@ import shutil
 import stat
 import threading
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import pytest
 
 import encdb
 from encdb.storage import environment, local
 from encdb.storage.local import LocalStore
-from tests.processes import Child, in_child, obey_file_modes, race
+from tests.processes import FORK, PATIENCE, Child, in_child, obey_file_modes, race
 from tests.storage.blocks import commit, contents, make_blocks
 
 
@@ -197,6 +197,49 @@ def test_no_write_is_acknowledged_into_a_file_that_has_been_replaced(store, fold
         assert LocalStore(tmp_path / "moved").root() == latest
 
 
+def test_the_root_is_read_once_and_then_after_each_commit_of_any_process(store, folder, monkeypatch):
+    monkeypatch.setattr(local, "ROOT_SECONDS", 3600)
+    for _ in range(3):
+        root = in_child(lambda: commit(LocalStore(folder)))
+        assert store.root() == root and store.root() is store.root()
+
+
+def test_a_commit_is_seen_though_its_writer_dies_before_counting_it(store, monkeypatch):
+    monkeypatch.setattr(local, "ROOT_SECONDS", 3600)
+    inside, go_on = FORK.Event(), FORK.Event()
+    turn = environment.Environment._turn
+
+    @contextmanager
+    def fatal_turn(self, kind):
+        with turn(self, kind):
+            inside.set()
+            go_on.wait()
+            yield
+        os._exit(0)
+
+    def write():
+        environment.Environment._turn = fatal_turn
+        commit(store, root=b"new")
+
+    commit(store, root=b"old")
+    writer = FORK.Process(target=write, daemon=True)
+    writer.start()
+    assert inside.wait(PATIENCE) and store.root() == b"old"
+    go_on.set()
+    writer.join()
+    assert store.root() == b"new"
+    assert commit(store) == store.root() and store.root() is store.root()
+
+
+def test_a_commit_is_seen_though_the_count_was_deleted(store, folder):
+    commit(store, root=b"old")
+    store.root()
+    (folder / "commits.lock").unlink()
+    root = in_child(lambda: commit(LocalStore(folder)))
+    time.sleep(local.ROOT_SECONDS)
+    assert store.root() == root
+
+
 def test_a_killed_writer_leaves_none_of_its_staged_blocks(store, folder, monkeypatch):
     monkeypatch.setattr(local, "STAGE_BYTES", 1000)
     kept, staged = make_blocks(3), make_blocks(50)
@@ -311,7 +354,7 @@ def test_a_file_that_is_truncated_while_open_gives_an_error(store, folder):
     def use():
         store.root()
         os.truncate(folder / "data.mdb", 8192)
-        time.sleep(0.01)
+        time.sleep(local.ROOT_SECONDS)
         for read in (store.root, store.root, store.sizes, lambda: commit(store), lambda: LocalStore(folder)):
             with pytest.raises(encdb.IntegrityError):
                 read()
