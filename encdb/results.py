@@ -90,11 +90,10 @@ class Hits(Sequence[Hit]):
 
     __slots__ = ("_distances", "_extras", "_owner", "ids")
 
-    def __init__(self, owner: "Owner", ids: list[Any], distances: Any, extras: np.ndarray | None) -> None:
-        self._owner = owner
-        self.ids = ids
-        self._distances = distances  # an array, or a buffer that holds one
-        self._extras = extras
+    ids: list[Any]
+    _owner: "Owner"
+    _distances: Any  # an array, or a buffer that holds one
+    _extras: np.ndarray | None
 
     @property
     def distances(self) -> np.ndarray:
@@ -113,7 +112,7 @@ class Hits(Sequence[Hit]):
     def __getitem__(self, index: int | slice) -> "Hit | Hits":
         extras: Any = None if self._extras is None else self._extras[index]
         if isinstance(index, slice):
-            return Hits(self._owner, self.ids[index], self.distances[index], extras)
+            return hits_of(self._owner, self.ids[index], self.distances[index], extras)
         return Hit(self._owner, self.ids[index], extras, float(self.distances[index]))
 
     def __repr__(self) -> str:
@@ -123,6 +122,14 @@ class Hits(Sequence[Hit]):
         from encdb.sheet import strip
 
         return strip(self)
+
+
+def hits_of(owner: "Owner", ids: list[Any], distances: Any, extras: np.ndarray | None) -> Hits:
+    """A function for the same reason as `trapdoor.issue`."""
+    hits = Hits()
+    hits._owner, hits.ids = owner, ids
+    hits._distances, hits._extras = distances, extras
+    return hits
 
 
 class Batch(Sequence[Hits]):
@@ -157,7 +164,7 @@ class Batch(Sequence[Hits]):
             return Batch(self._owner, self._found.select(index))
         ids, extras, distances, counts = self._found
         kept = index, slice(counts[index])
-        return Hits(self._owner, ids[kept].tolist(), distances[kept], None if extras is None else extras[kept])
+        return hits_of(self._owner, ids[kept].tolist(), distances[kept], None if extras is None else extras[kept])
 
     def __iter__(self) -> Iterator[Hits]:
         return map(self.__getitem__, range(len(self)))

@@ -1,7 +1,7 @@
 """Trapdoors: queries made ready for one database."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -37,15 +37,12 @@ class Queries:
 
     __slots__ = ("_issuer", "_learned", "_protected", "_sealed", "_ticket", "database", "dim", "plain")
 
-    def __init__(
-        self, database: bytes, plain: bytes, dim: int, learned: Any = None, issuer: "Issuer | None" = None
-    ) -> None:
-        self.database = database
-        self.plain = plain  # float32 vectors
-        self.dim = dim  # 0 while they are only here sealed
-        self._learned = learned
-        self._issuer = issuer
-        self._protected: np.ndarray | None = None
+    database: bytes
+    plain: bytes  # float32 vectors
+    dim: int  # 0 while they are only here sealed
+    _learned: Any
+    _issuer: "Issuer | None"
+    _protected: np.ndarray | None
 
     @property
     def _vectors(self) -> np.ndarray:
@@ -95,7 +92,7 @@ class Queries:
             ticket, protected = Ticket(*fields), np.frombuffer(raw, np.float32).reshape(len(sealed), floats).copy()
             sound = type(sealed) is tuple and all(type(each) is bytes and each for each in ticket)
             if sound and len(ticket.index_key) == KEY_BYTES and cls._holds(len(sealed)):
-                return cls(ticket.database, b"", 0)._adopt(ticket, protected, list(sealed))
+                return issue(cls, ticket.database, b"", 0)._adopt(ticket, protected, list(sealed))
         except (ValueError, TypeError, OverflowError):
             pass
         raise TrapdoorError(f"these are not the bytes of an encdb {cls.__name__}")
@@ -109,6 +106,17 @@ class Queries:
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
+
+
+Q = TypeVar("Q", bound=Queries)
+
+
+def issue(kind: type[Q], database: bytes, plain: bytes, dim: int, learned: Any = None, issuer: Any = None) -> Q:
+    """A function, since an `__init__` would add a few percent to the time of a search."""
+    made = kind()
+    made.database, made.plain, made.dim = database, plain, dim
+    made._learned, made._issuer, made._protected = learned, issuer, None
+    return made
 
 
 class Trapdoor(Queries):
@@ -135,7 +143,8 @@ class Trapdoors(Queries):
         def part(whole: Any) -> Any:
             return None if whole is None else whole[position : position + 1]
 
-        one = Trapdoor(self.database, part(self._vectors).tobytes(), self.dim, part(self._learned), self._issuer)
+        plain = part(self._vectors).tobytes()
+        one = issue(Trapdoor, self.database, plain, self.dim, part(self._learned), self._issuer)
         return one if self._protected is None else one._adopt(self._ticket, part(self._protected), part(self._sealed))
 
     def __iter__(self) -> Iterator[Trapdoor]:

@@ -19,11 +19,10 @@ from encdb.errors import IntegrityError, TrapdoorError
 from encdb.index.rerank import exact_distances
 from encdb.inputs import as_array, checked_codes, checked_vectors, ordinary_bytes, search_sizes, whole_number
 from encdb.reply import Replies, Reply
-from encdb.results import Batch, Hits, Id
-from encdb.trapdoor import Queries, Trapdoor, Trapdoors
+from encdb.results import Batch, Hits, Id, hits_of
+from encdb.trapdoor import Q, Queries, Trapdoor, Trapdoors, issue
 
 T = TypeVar("T")
-Q = TypeVar("Q", bound=Queries)
 # Over a network, a trapdoor is made for the version last seen if that is this recent, which saves a round trip.
 _TRUSTED_SECONDS = 300
 NEAR_IDENTICAL = 0.05  # the default cosine distance of `duplicates`
@@ -87,7 +86,7 @@ class Searching(Reading):
         vectors = checked_vectors(queries, settings.dim, settings.metric, "query")
         learned = None if codes is None else checked_codes(codes, len(vectors), settings.learned_bits)
         issuer = snapshot.issuer if snapshot.hosted else None
-        return kind(snapshot.database, vectors.tobytes(), settings.dim, learned, issuer)
+        return issue(kind, snapshot.database, vectors.tobytes(), settings.dim, learned, issuer)
 
     def trapdoor(self, query: Any, *, codes: Any = None) -> Trapdoor:
         """From a vector, or from an image: a path, bytes or a PIL image.
@@ -95,8 +94,8 @@ class Searching(Reading):
         `codes` is the vector's learned hash, for a host of a database whose extractor learns one.
         """
         known = self._owner.known
-        if known and not known.hosted and (plain := ordinary_bytes(query, known.query_shape)):
-            return Trapdoor(known.database, plain, known.dim)
+        if known is not None and not known.hosted and (plain := ordinary_bytes(query, known.query_shape)) is not None:
+            return issue(Trapdoor, known.database, plain, known.dim)
         if _is_image(query):
             return self._issue(Trapdoor, [query], None)
         vector = as_array(query)
@@ -143,24 +142,24 @@ class Searching(Reading):
         scan: more is slower and finds more; the default gives recall@10 of at least 0.95. `exact` scans every row.
         """
         owner = self._owner
-        if (known := owner.known) and known.last_search and like is None and max_distance is None:
-            # A search like the one before it, over a warm cache: Python's share of the time is what counts.
-            last_k, last_probes, last_exact, last_where, searcher, count, leaves = known.last_search
+        if (
+            (known := owner.known) is not None
+            and (last := known.last_search) is not None
+            and like is None
+            and max_distance is None
+            and (k is last.k or (type(k) is int and k == last.k))
+            and (probes is last.probes or (type(probes) is int and probes == last.probes))
+            and exact is last.exact
+            and (last.where is None if where is None else Filter(where).key == last.where)
+        ):
+            dim = known.dim
             if type(query) is Trapdoor:
-                plain = query.plain if query.database == known.database and query.dim == known.dim else None
+                plain = query.plain if query.database == known.database and query.dim == dim else None
             else:
                 plain = ordinary_bytes(query, known.query_shape)
-            if (
-                plain
-                and (type(k) is int and k == last_k)
-                and (probes is last_probes or (type(probes) is int and probes == last_probes))
-                and exact is last_exact
-                and (last_where is None if where is None else Filter(where).key == last_where)
-                and owner.store.root() == known.raw
-                and (answer := searcher.search_one(plain, count, leaves))
-            ):
-                ids, distances, extras = answer
-                return Hits(owner, ids, distances, extras)
+            if plain is not None and owner.store.root() == known.raw and (found := last.search(plain, dim)) is not None:
+                ids, distances, extras = found
+                return hits_of(owner, ids, distances, extras)
         return self._search(query, k, where, probes, exact, max_distance, like)
 
     def _search(self, query: Any, k: int, where: Where, probes: int | None, exact: bool, limit: Any, like: Any) -> Hits:
@@ -193,7 +192,7 @@ class Searching(Reading):
             record = snapshot.get([like])
             issuer = snapshot.issuer if snapshot.published else None
             learned = snapshot.protector.learned(record.extras) if issuer else None
-            trapdoor = Trapdoor(snapshot.database, record.vectors.tobytes(), snapshot.dim, learned, issuer)
+            trapdoor = issue(Trapdoor, snapshot.database, record.vectors.tobytes(), snapshot.dim, learned, issuer)
             found = self._find(snapshot, trapdoor, k + 1, probes, exact, parse_filter(where), 1)
             others = np.flatnonzero(found.ids[0, : found.counts[0]] != record.ids[0])[:k]
             return found.reorder(others[None])._replace(counts=np.array([len(others)]))

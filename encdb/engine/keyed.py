@@ -14,6 +14,7 @@ from encdb.engine.filters import Filter
 from encdb.engine.packing import unpack, unpack_arrays
 from encdb.engine.protector import Issuer, Protector
 from encdb.engine.records import Records
+from encdb.engine.repeat import Repeat
 from encdb.engine.root import State
 from encdb.engine.run import Run
 from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
@@ -71,7 +72,7 @@ class KeyedSnapshot(Snapshot):
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]
         self.last_group: tuple[np.ndarray, Records] | None = None  # from the write that made this version
-        self.last_search: tuple[Any, ...] = ()  # the arguments of the last `plan`, then its fields
+        self.last_search: Repeat | None = None
         self._filtered: dict[bytes, tuple[Searcher | Scanner, int]] = {}
 
     def blob(self, name: str, parse: Callable[[bytes], T]) -> T:
@@ -224,8 +225,9 @@ class KeyedSnapshot(Snapshot):
 
     def plan(self, k: int, probes: int | None, exact: bool, where: Filter | None = None) -> Plan:
         plan = self._plan(k, probes, exact, where)
-        if plan.searcher and not (self.published or self.blocks.store.remote):
-            self.last_search = k, probes, exact, where and where.key, *plan
+        searcher = plan.searcher.whole if isinstance(plan.searcher, Scanner) else plan.searcher
+        if searcher and not (self.published or self.blocks.store.remote):
+            self.last_search = Repeat(k, probes, exact, where, searcher, plan.k, plan.probes)
         return plan
 
     def _plan(self, k: int, probes: int | None, exact: bool, where: Filter | None) -> Plan:

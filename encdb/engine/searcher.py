@@ -1,6 +1,5 @@
 """Running the search kernel over the caches, and loading what it asks for."""
 
-from array import array
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,10 +23,6 @@ _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
 _SHARING_PROBES = 32
 _CACHED_PROBES = 1 << 14  # about so many leaves stay in the CPU's cache
-_ZERO = array("q", [0])
-
-Answer = tuple[list[Any], "array[int]", np.ndarray | None]
-"""One query's ids, the bits of its float64 distances, and its extras."""
 
 
 def _parts(queries: np.ndarray, threads: int) -> list[slice]:
@@ -63,21 +58,21 @@ class Searcher:
         self._listed = np.empty(0, np.uint32) if listed is None else listed.astype(np.uint32)
         self._taper, self._handicaps = taper, handicaps
         self._bits = 8 * leaves.code_bytes if leaves else 0
-        self._bound: tuple[Layout, RowArena | None] | None = None
+        self.bound: tuple[Layout, RowArena | None] | None = None
         self._search = compiled()
         if rows:
             with lock:
                 rows.users.add(self)
 
     def unbind(self) -> None:
-        self._bound = None
+        self.bound = None
 
     def _bind(self, leaves: np.ndarray = _NO_LEAVES, groups: np.ndarray = _NO_LEAVES) -> tuple[Layout, RowArena | None]:
         """A view for the kernel in which the given leaves and groups are present."""
         ranking, arena = self._ranking, None
         fields: dict[str, Any] = {}
         with self._lock:
-            self._bound = None
+            self.bound = None
             if self._leaves:
                 held, leaf_spans = self._leaves.load(leaves)
                 fields |= {"slabs": held.slabs, "details": held.details, "leaf_spans": leaf_spans}
@@ -102,7 +97,7 @@ class Searcher:
                 listed_rows=self._listed,
                 **fields,
             )
-            self._bound = bound = view, arena
+            self.bound = bound = view, arena
         return bound
 
     def _order(self, queries: np.ndarray, probes: int) -> np.ndarray:
@@ -127,7 +122,7 @@ class Searcher:
             "most_leaves": min(_MOST_NEEDS, self._leaves.capacity // 8 if self._leaves else 0),
             "most_groups": min(_MOST_NEEDS, self._rows.capacity // 2 if self._rows else 0),
         }
-        (view, arena), order = self._bound or self._bind(), np.arange(len(queries))
+        (view, arena), order = self.bound or self._bind(), np.arange(len(queries))
         while True:
             needs = Layout(NEEDS, leaf_list=leaf_list, group_list=group_list, **limits)
             missed = self._search(view.address, queries, queries.shape[1], order, k, probes, answers, needs.address)
@@ -149,7 +144,7 @@ class Searcher:
 
     def search(self, queries: np.ndarray, k: int, probes: int, threads: int = 1) -> Found:
         """`queries` is contiguous float32, and there are at least `k` rows, unless the ranking is strict."""
-        view, arena = self._bound or self._bind()
+        view, arena = self.bound or self._bind()
         answers, order = np.zeros((len(queries), 3 * k + 1), np.int64), self._order(queries, probes)
         attempt = partial(self._search, view.address, queries, queries.shape[1])
         if not any(
@@ -162,18 +157,6 @@ class Searcher:
         cold = [rest[span] for span in spans(len(rest), min(_COLD_QUERIES, max(8, -(-len(rest) // threads))))]
         found = parallel(lambda part: self._search_cold(queries[part], k, probes, answers[part]), cold, threads)
         return Found.join([warm, *found]).select(np.concatenate([done, rest]).argsort())
-
-    def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
-        """One query by the shortest way; None if that would need anything loaded."""
-        if (bound := self._bound) is None:
-            return None
-        answer, (view, arena) = _ZERO * (3 * k + 1), bound
-        if arena is None or self._search(view.address, query, len(query) // 4, _ZERO, k, probes, answer, 0):
-            return None
-        if arena.numbered and arena.extras is None:
-            return answer[2 * k : -1].tolist(), answer[:k], None
-        slots = np.frombuffer(answer, np.int64, k, 8 * k)
-        return arena.ids[slots].tolist(), answer[:k], None if arena.extras is None else arena.extras[slots]
 
     def short_lists(self, queries: np.ndarray, k: int, probes: int) -> list[np.ndarray]:
         """The rows that each query would rerank. For a strict searcher with no row cache."""
@@ -191,9 +174,7 @@ class Scanner:
         groups = rows // cache.group_rows
         starts = np.flatnonzero(np.diff(groups, prepend=-1))[step::step]
         self._parts = [(Searcher(ranking, lock, cache, listed=part), len(part)) for part in np.split(rows, starts)]
-
-    def search_one(self, query: bytes, k: int, probes: int) -> Answer | None:
-        return self._parts[0][0].search_one(query, k, 1) if len(self._parts) == 1 else None
+        self.whole = None if len(starts) else self._parts[0][0]  # the one searcher, if one takes all the rows
 
     def search(self, queries: np.ndarray, k: int, probes: int, threads: int = 1) -> Found:
         searcher, size = self._parts[0]
