@@ -10,7 +10,7 @@ from encdb.index.codes import LANES, TERM_BYTES, encode_signs, put, slab_bytes, 
 from encdb.index.descent import TREE, descend, exact_score, quantise, work_size
 from encdb.index.jit import kernel, parallel, spans
 from encdb.index.kmeans import label_order
-from encdb.index.layout import LINE, Layout, aligned, round_up
+from encdb.index.layout import Layout, aligned
 from encdb.index.simd import (
     at,
     convert,
@@ -41,7 +41,7 @@ class Beam:
         nodes = np.flatnonzero(level >= 0)
         owners = np.where(parent[nodes] < 0, root, parent[nodes])
         sizes = np.bincount(owners, minlength=root + 1)
-        slabs, stride = -(-sizes // LANES), round_up(self.width, LINE)
+        slabs = -(-sizes // LANES)
         lanes = int(slabs.sum()) * LANES
         self.leaves = int(np.count_nonzero(level == 0))
         self.layout = Layout(
@@ -56,8 +56,7 @@ class Beam:
             families=np.column_stack([slabs.cumsum() - slabs, sizes]).astype(np.int32),
             lanes=lanes,
             slabs=aligned((lanes // LANES, slab_bytes(self.width // 8)), np.uint8),
-            offsets=aligned((lanes, stride), np.uint8),
-            stride=stride,
+            offsets=aligned((lanes + 1, self.width), np.uint8),  # a row is read in whole registers, past its end
             terms=aligned((lanes, 4), np.float32),
         )
         order = nodes[label_order(owners)]
@@ -97,7 +96,7 @@ def _pack(address: int, order: np.ndarray, scratch: np.ndarray) -> None:
                 centre = load(anchor, i, 16)
                 gap = load(point, i, 16) - centre
                 whole = convert(gap * (float32(1) / step) + 63.5, int32)
-                store(pointer(tree.offsets, uint8), lane * tree.stride + i, convert(whole, uint8))
+                store(pointer(tree.offsets, uint8), lane * width + i, convert(whole, uint8))
                 sums += gap * gap + centre * (convert(whole, float32) - 63) * (2 * step)
             terms = at(pointer(tree.terms, float32), 4 * lane)
             terms[0], terms[1], retype(terms, int32)[2] = -2 * step, total(sums) + margin, child

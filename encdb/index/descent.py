@@ -49,7 +49,7 @@ from encdb.index.simd import (
 TREE = structure(
     "width depth root leaves centroids remote margins"
     " families"  # each node's first slab, and its number of children
-    " lanes slabs offsets stride terms"  # each lane of a slab has its offsets, and a scale, constant and node
+    " lanes slabs offsets terms"  # each lane of a slab has its offsets, and a scale, constant and node
 )
 _BLOCK = 32
 # A child whose squared distance is below this share of the query's squared length is past what 7 bits resolve.
@@ -80,7 +80,7 @@ def exact_score(tree: Any, point: Any, node: int) -> float:
 
 @routine
 def quantise(point: Any, width: int, output: Any) -> tuple[Any, float, float, float]:
-    """Write a point as signed bytes. Returns them, their step and their sum, and the point's squared length."""
+    """Write a point as signed bytes and 64 zeros. Returns them, their step and sum, and the point's squared length."""
     peaks, sums, squares = splat(1e-30, float32, 16), splat(0, int32, 16), splat(0, float32, 16)
     for i in range(0, width, 16):
         lanes = load(point, i, 16)
@@ -90,6 +90,7 @@ def quantise(point: Any, width: int, output: Any) -> tuple[Any, float, float, fl
         whole = convert(load(point, i, 16) * (float32(1) / step) + 128.5, int32) - 128
         store(output, i, convert(whole, int8))
         sums += whole
+    store(output, width, splat(0, int8, 64))
     return output, step, float32(total(sums)), total(squares)
 
 
@@ -136,9 +137,9 @@ def _list_best(
         lane, bases[i] = slabs[lanes[i] >> 5] * LANES + (lanes[i] & 31), starts[lanes[i] >> 5]
         lanes[i] = lane
         prefetch(pointer(tree.terms, float32), 4 * lane)
-        for j in range(0, tree.stride, 2 * LINE):
-            prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j)
-            prefetch(pointer(tree.offsets, uint8), lane * tree.stride + j + LINE)
+        for j in range(0, tree.width, 2 * LINE):
+            prefetch(pointer(tree.offsets, uint8), lane * tree.width + j)
+            prefetch(pointer(tree.offsets, uint8), lane * tree.width + j + LINE)
     return size
 
 
@@ -147,7 +148,7 @@ def _score(
     tree: Any, point: Any, form: Any, pull: float, lanes: Any, bases: Any, size: int, ahead: int, scores: Any
 ) -> None:
     """The scores of the children in `lanes`, from their offsets. It fetches the rows that lie `ahead` in the list."""
-    (query, step, query_sum, square), stride = form, tree.stride
+    (query, step, query_sum, square), width = form, tree.width
     offsets, terms, room = pointer(tree.offsets, uint8), pointer(tree.terms, int64), tree.lanes + 2 * SLACK
     sums, pairs = retype(at(scores, room), int32), retype(at(scores, room + 8 * _BLOCK), int64)
     store(lanes, size, splat(lanes[0], int32, 8))
@@ -157,14 +158,14 @@ def _score(
             four, coming = at(lanes, first + i), lanes[min(first + i + ahead, size)]
             prefetch(terms, 2 * coming)
             a = b = c = d = splat(0, int32, WORDS)
-            for j in range(0, stride, register_bytes()):
+            for j in range(0, width, register_bytes()):
                 part = load(query, j, BYTES)
                 for line in range(0, 4 * register_bytes() * (ahead > 0), LINE):
-                    prefetch(offsets, coming * stride + 4 * j + line)
-                a = dot4(a, load(offsets, four[0] * stride + j, BYTES), part)
-                b = dot4(b, load(offsets, four[1] * stride + j, BYTES), part)
-                c = dot4(c, load(offsets, four[2] * stride + j, BYTES), part)
-                d = dot4(d, load(offsets, four[3] * stride + j, BYTES), part)
+                    prefetch(offsets, coming * width + 4 * j + line)
+                a = dot4(a, load(offsets, four[0] * width + j, BYTES), part)
+                b = dot4(b, load(offsets, four[1] * width + j, BYTES), part)
+                c = dot4(c, load(offsets, four[2] * width + j, BYTES), part)
+                d = dot4(d, load(offsets, four[3] * width + j, BYTES), part)
             for row, parts in ((0, a), (1, b), (2, c), (3, d)):
                 store(sums, 8 * (i + row), fold(parts, 8))
                 pairs[i + row] = terms[2 * four[row]]
@@ -175,7 +176,7 @@ def _score(
             found = products * (scale * step) + (constant * pull + load(bases, first + i, 8))
             store(scores, first + i, found)
             # 110 * width * scale^2 is about the offset's squared length.
-            unresolved = at_most(found, (scale * scale * (110 * tree.width) + square) * _UNRESOLVED) if pull else 0
+            unresolved = at_most(found, (scale * scale * (110 * width) + square) * _UNRESOLVED) if pull else 0
             unresolved &= (1 << min(8, block - i)) - 1
             while unresolved:
                 child = first + i + lowest_bit(unresolved)
@@ -213,7 +214,7 @@ def descend(
             )
         else:
             _list_all(tree, nodes, values, count, lanes, bases)
-            ahead = PREFETCH_BYTES // tree.stride + 4
+            ahead = PREFETCH_BYTES // tree.width + 4
         _score(tree, point, form, pull, lanes, bases, size, ahead, scores)
         pad(scores, size)
         if level < taper:

@@ -9,6 +9,7 @@ from numba import float32
 
 from encdb.index.descent import squared_distance
 from encdb.index.jit import kernel, parallel, routine, spans
+from encdb.index.layout import padded
 from encdb.index.simd import at, at_most, least, load, lowest_bit, splat, store, total
 from encdb.index.space import Space
 
@@ -63,7 +64,7 @@ def kmeans(points: np.ndarray, k: int, rng: np.random.Generator) -> np.ndarray:
 
 def likeness_order(points: np.ndarray, size: int) -> np.ndarray:
     """An order in which like points come together, about `size` at a time. It is rough, and quick."""
-    points = np.pad(points, ((0, 0), (0, -points.shape[1] % 16))).astype(np.float32, copy=False)
+    points = padded(points, np.float32)
     centroids, sample = points[:: max(size, len(points) // 64)].copy(), points[::4].copy()
     recentre(sample, nearest(sample, centroids), centroids)
     return label_order(nearest(points, centroids))

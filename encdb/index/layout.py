@@ -40,6 +40,15 @@ def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+def padded(rows: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """Rows as a kernel takes them: contiguous, writable, and filled with zeros to a multiple of 16 values."""
+    if rows.shape[1] % 16 == 0 and rows.dtype == dtype and rows.flags.carray:
+        return rows
+    copy = np.zeros((len(rows), round_up(rows.shape[1], 16)), dtype)
+    copy[:, : rows.shape[1]] = rows
+    return copy
+
+
 def addresses(rows: np.ndarray) -> np.ndarray:
     """Where each row of a float32 matrix starts. The caller keeps the matrix alive."""
     assert rows.dtype == np.float32 and rows.flags.c_contiguous

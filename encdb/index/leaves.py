@@ -9,7 +9,19 @@ from encdb.index.descent import TREE, quantise
 from encdb.index.jit import routine
 from encdb.index.layout import LINE, PREFETCH_BYTES
 from encdb.index.select import list_run
-from encdb.index.simd import add_pairs, at, convert, count_bits, load, pointer, prefetch, record, retype, splat, store
+from encdb.index.simd import (
+    add_pairs,
+    at,
+    convert,
+    differing_bits,
+    load,
+    pointer,
+    prefetch,
+    record,
+    retype,
+    splat,
+    store,
+)
 from encdb.index.space import COSINE, IP
 
 
@@ -116,11 +128,15 @@ def refine_list(
 @routine
 def finish_counts(view: Any, rest: Any, slabs: Any, found: Any, scores: Any, count: int) -> None:
     """Add to Hamming scores, at 4 a bit as the scan counts, the part of the codes that was not scanned."""
-    ahead = PREFETCH_BYTES // view.detail_stride + 1
+    ahead, size = PREFETCH_BYTES // view.detail_stride + 1, view.unscanned // 32
     for i in range(-ahead, count):
         prefetch(detail_of(view, slabs, found[min(i + ahead, count - 1)]), 0)
         if i >= 0:
-            words, differing = retype(detail_of(view, slabs, found[i]), uint32), 0
-            for j in range(view.unscanned // 32):
-                differing += count_bits(words[1 + j] ^ rest[j])
+            words, j, differing = retype(at(detail_of(view, slabs, found[i]), 4), uint32), 0, 0
+            while j + 8 <= size:
+                differing += differing_bits(load(words, j, 8), load(rest, j, 8))
+                j += 8
+            while j < size:
+                differing += differing_bits(load(words, j, 1), load(rest, j, 1))
+                j += 1
             scores[i] += float32(4 * differing)

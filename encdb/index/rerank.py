@@ -6,7 +6,7 @@ import numpy as np
 from numba import float32, float64, int32, uint8
 
 from encdb.index.jit import kernel, routine, summation
-from encdb.index.layout import LINE, PREFETCH_BYTES, round_up
+from encdb.index.layout import LINE, PREFETCH_BYTES, padded, round_up
 from encdb.index.select import pad, rough_bound
 from encdb.index.simd import (
     at,
@@ -166,9 +166,7 @@ def square(values: Any, size: int) -> float:
 def exact_distances(metric: str, queries: np.ndarray, vectors: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """The distance of each of `vectors` from its query: the first `sizes[0]` from the first query, and so on."""
     distances = np.empty(len(vectors))
-    padding = ((0, 0), (0, -vectors.shape[1] % 16))
-    queries = np.pad(queries[: len(sizes)], padding).astype(np.float64)
-    vectors = np.pad(vectors, padding) if padding[1][1] else np.require(vectors, requirements=["C", "W", "A"])
+    queries, vectors = padded(queries[: len(sizes)], np.float64), padded(vectors, np.float32)
     _measure_all(METRICS[metric], queries, vectors, sizes, distances)
     return np.sqrt(distances) if metric == "l2" else distances
 

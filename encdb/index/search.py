@@ -192,13 +192,13 @@ def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int,
     found, slabs = retype(at(work, 2 * capacity), int32), retype(at(work, 3 * capacity), int32)
     exact = retype(at(work, 4 * capacity), float64)
     point = retype(at(exact, max(view.stride, 2 * view.dim)), float32)
-    coded = point if view.metric <= IP else at(point, tree.stride + view.dim)
+    coded = point if view.metric <= IP else at(point, tree.width + view.dim)
     _prepare(view, query, exact, point, coded)
     leaves, count, rows, short = found, int64(0), pointer(view.listed_rows, uint32), view.listed
     if not short:
         tabled = tabulate(coded, bits, retype(at(coded, bits), uint8))
         form = quantise(point, tree.width, retype(at(coded, 3 * bits), int8))
-        spare, pull, more = at(coded, 3 * bits + tree.stride), float32(view.metric <= COSINE), probes < tree.leaves
+        spare, pull, more = at(coded, 3 * bits + tree.width), float32(view.metric <= COSINE), probes < tree.leaves
         taper, beam = view.taper if pull and more else 0, _beam_for(view, probes) if more else probes
         chosen = descend(view.tree, point, form, tabled, pull, beam, probes, taper, at(spare, leaves_work_size(bits)))
         (count, leaves, bases), size, leaf_spans = chosen, 0, pointer(view.leaf_spans, int32)
@@ -248,7 +248,7 @@ def _search(address: int, queries: Any, floats: int, order: Any, k: int, probes:
     view, lists = record(address, VIEW), record(needs, NEEDS)
     tree, width = record(view.tree, TREE), answers[1] // (2 * queries[1] // floats)
     picks, count = pointer(order[0], int64), order[1] // 8
-    forms = 2 * max(view.stride, 2 * view.dim) + view.dim + 2 * tree.stride + 3 * view.bits
+    forms = 2 * max(view.stride, 2 * view.dim) + view.dim + 2 * tree.width + 3 * view.bits
     fixed = forms + leaves_work_size(view.bits) + work_size(view.tree)
     work, capacity, left = np.empty(0, np.float32), 0, 0
     for turn in range(count):

@@ -349,6 +349,18 @@ def count_bits(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def differing_bits(typing: Any, left: Any, right: Any) -> Any:
+    """The Hamming distance of two vectors of integers."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        whole = ir.IntType(left.lanes * left.dtype.bitwidth)
+        count = builder.ctpop(builder.xor(*(builder.bitcast(each, whole) for each in args)))
+        return builder.trunc(count, I32)
+
+    return types.int32(left, right), lower
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, sig, args: builder.cttz(args[0], ir.IntType(1)(0))
 
