@@ -26,9 +26,9 @@ from encdb.engine.snapshot import LEAF_SHARE
 from encdb.engine.table import Table
 from encdb.index.descent import DEFAULT_TAPER
 from encdb.index.jit import beside
-from encdb.index.search import PROTECTED
 from encdb.index.space import METRICS, ROUNDS, Space
 from encdb.index.tree import Tree
+from encdb.index.view import PROTECTED
 from encdb.lazy import cached_property
 
 SAMPLE_ROWS = 1024

@@ -10,7 +10,6 @@ import numpy as np
 
 from encdb.engine.filters import Filter
 from encdb.engine.searcher import Searcher
-from encdb.index.search import compiled
 
 _ZERO = array("q", [0])
 
@@ -25,7 +24,7 @@ class Repeat:
         self, k: int, probes: int | None, exact: bool, where: Filter | None, searcher: Searcher, hits: int, leaves: int
     ) -> None:
         self.k, self.probes, self.exact, self.where = k, probes, exact, where and where.key
-        self._searcher, self._hits, self._leaves, self._search = searcher, hits, leaves, compiled()
+        self._searcher, self._hits, self._leaves, self._search = searcher, hits, leaves, searcher.kernel
         self._width, self._distances, self._ids = 3 * hits + 1, slice(hits), slice(2 * hits, 3 * hits)
 
     def search(self, query: bytes, dim: int) -> Answer | None:

@@ -9,13 +9,14 @@ import numpy as np
 from encdb.engine.cache import LeafCache, RowArena, RowCache
 from encdb.engine.found import Found
 from encdb.engine.locks import ForkSafeLock
+from encdb.index import exact, search
 from encdb.index.beam import Beam
 from encdb.index.descent import TREE
 from encdb.index.jit import cores, parallel, spans
 from encdb.index.kmeans import likeness_order
 from encdb.index.layout import Layout, round_up
-from encdb.index.search import NEEDS, VIEW, compiled, depth_for
 from encdb.index.space import Space
+from encdb.index.view import NEEDS, VIEW
 
 _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)
@@ -23,11 +24,6 @@ _MOST_NEEDS = 1 << 16
 _COLD_QUERIES = 256
 _SHARING_PROBES = 32
 _CACHED_PROBES = 1 << 14  # about so many leaves stay in the CPU's cache
-
-
-def _parts(queries: np.ndarray, threads: int) -> list[slice]:
-    """Parts so small that no thread waits long for another at the end."""
-    return spans(len(queries), max(8, len(queries) // (16 * threads)) if threads > 1 else len(queries))
 
 
 class Ranking(NamedTuple):
@@ -59,7 +55,7 @@ class Searcher:
         self._taper, self._handicaps = taper, handicaps
         self._bits = 8 * leaves.code_bytes if leaves else 0
         self.bound: tuple[Layout, RowArena | None] | None = None
-        self._search = compiled()
+        self.kernel = search.compiled() if beam else exact.compiled()
         if rows:
             with lock:
                 rows.users.add(self)
@@ -109,9 +105,14 @@ class Searcher:
             return likeness_order(queries[:, :128], alike)
         return likeness_order(np.unpackbits(queries[:, 2 * self._ranking.dim :].view(np.uint8)[:, :16], axis=1), alike)
 
+    def _parts(self, count: int, threads: int) -> list[slice]:
+        """Parts so small that no thread waits long for another at the end."""
+        step = 8 if self._beam else exact.TILE
+        return spans(count, round_up(max(1, count // (16 * threads)), step) if threads > 1 else count)
+
     def depth(self, k: int, probes: int) -> int:
         bits = self._bits + (self._leaves.unscanned_bits if self._leaves else 0)
-        return int(depth_for(self._ranking.metric, bits, k, probes))
+        return int(search.depth_for(self._ranking.metric, bits, k, probes))
 
     def _run(self, queries: np.ndarray, k: int, probes: int, answers: np.ndarray) -> Iterator[RowArena | None]:
         """Search, loading what is missing, until every query is answered. Yields each attempt's arena after it."""
@@ -125,7 +126,7 @@ class Searcher:
         (view, arena), order = self.bound or self._bind(), np.arange(len(queries))
         while True:
             needs = Layout(NEEDS, leaf_list=leaf_list, group_list=group_list, **limits)
-            missed = self._search(view.address, queries, queries.shape[1], order, k, probes, answers, needs.address)
+            missed = self.kernel(view.address, queries, queries.shape[1], order, k, probes, answers, needs.address)
             yield arena
             if not missed:
                 return
@@ -146,10 +147,9 @@ class Searcher:
         """`queries` is contiguous float32, and there are at least `k` rows, unless the ranking is strict."""
         view, arena = self.bound or self._bind()
         answers, order = np.zeros((len(queries), 3 * k + 1), np.int64), self._order(queries, probes)
-        attempt = partial(self._search, view.address, queries, queries.shape[1])
-        if not any(
-            parallel(lambda span: attempt(order[span], k, probes, answers, 0), _parts(queries, threads), threads)
-        ):
+        attempt = partial(self.kernel, view.address, queries, queries.shape[1])
+        parts = self._parts(len(queries), threads)
+        if not any(parallel(lambda span: attempt(order[span], k, probes, answers, 0), parts, threads)):
             return Found.read(arena, answers)
         done, rest = np.flatnonzero(answers[:, -1] > 0), order[answers[order, -1] <= 0]
         warm = Found.read(arena, answers[done])

@@ -12,8 +12,8 @@ from encdb.engine.root import State
 from encdb.engine.searcher import Plan, Ranking, Scanner, Searcher
 from encdb.engine.table import Table
 from encdb.index.descent import DEFAULT_TAPER, FULL_TAPER
-from encdb.index.search import HAMMING, PROTECTED
 from encdb.index.tree import Tree
+from encdb.index.view import HAMMING, PROTECTED
 from encdb.lazy import cached_property
 
 LEAF_SHARE = 4  # at most one part in this many of the cache holds leaves

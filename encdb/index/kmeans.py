@@ -131,6 +131,19 @@ def _accumulate(points: np.ndarray, labels: np.ndarray, sums: np.ndarray, counts
 
 
 @routine
+def products(table: Any, lanes: int, step: int, start: Any, four: Any, width: int) -> tuple[Any, Any, Any, Any]:
+    """`start` plus the products of each of `four` rows with the `lanes` vectors that lie transposed in a table."""
+    a = b = c = d = start
+    for i in range(width):
+        column = load(table, step * i, lanes)
+        a += column * four[0][i]
+        b += column * four[1][i]
+        c += column * four[2][i]
+        d += column * four[3][i]
+    return a, b, c, d
+
+
+@routine
 def _keep_best(scores: Any, first: int, best: Any, row: int) -> None:
     low = least(scores)
     if low < best[2 * row]:
@@ -144,6 +157,7 @@ def _assign(points: Any, count: int, centroids: np.ndarray, candidates: Any, k: 
     table, squares = at(work, 0), at(work, padded * width)
     shifted = at(squares, padded)
     best = at(shifted, 4 * width)
+    four = shifted, at(shifted, width), at(shifted, 2 * width), at(shifted, 3 * width)
     origin = at(centroids, candidates[0] * width)
     for j in range(padded):
         centroid = at(centroids, candidates[min(j, k - 1)] * width)
@@ -161,13 +175,7 @@ def _assign(points: Any, count: int, centroids: np.ndarray, candidates: Any, k: 
                 sums += gap * gap
             best[2 * row], best[2 * row + 1], best[8 + row] = np.inf, 0, total(sums)
         for first in range(0, padded, 16):
-            a = b = c = d = load(squares, first, 16)
-            for i in range(width):
-                lanes = load(table, first * width + 16 * i, 16)
-                a += lanes * splat(shifted[i], float32, 16)
-                b += lanes * splat(shifted[width + i], float32, 16)
-                c += lanes * splat(shifted[2 * width + i], float32, 16)
-                d += lanes * splat(shifted[3 * width + i], float32, 16)
+            a, b, c, d = products(at(table, first * width), 16, 16, load(squares, first, 16), four, width)
             _keep_best(a, first, best, np.int64(0))
             _keep_best(b, first, best, np.int64(1))
             _keep_best(c, first, best, np.int64(2))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int32, uint8
+from numba import float32, float64, int32, int64, uint8
 
 from encdb.index.jit import kernel, routine, summation
 from encdb.index.layout import LINE, PREFETCH_BYTES, padded, round_up
@@ -23,8 +23,10 @@ from encdb.index.simd import (
     total,
 )
 from encdb.index.space import COSINE, L2, METRICS
+from encdb.index.view import PROTECTED
 
 _BLOCK = 64
+WORK_FLOATS = 4 * _BLOCK  # that `rank` needs
 _DOUBT = 4 / 12**0.5  # four standard deviations of rounding to whole steps
 
 
@@ -123,7 +125,7 @@ def _order(values: Any, count: int, order: Any) -> None:
 
 
 @routine
-def rerank(
+def _nearest(
     view: Any, query: Any, size: int, slots: Any, count: int, k: int, distances: Any, picks: Any, work: Any
 ) -> None:
     """The nearest `k` of `count` rows, nearest first, reading `size` floats of each. `k` is at most `count`."""
@@ -153,6 +155,35 @@ def rerank(
         distance, pick = distances[0], picks[0]
         _sift_down(distances, picks, end, distances[end], picks[end])
         distances[end], picks[end] = np.sqrt(distance) if view.metric == L2 else distance, slots[pick]
+
+
+@routine
+def rank(
+    view: Any, query: Any, slots: Any, count: int, k: int, halves: bool, answer: Any, exact: Any, work: Any
+) -> None:
+    """Write the `answer` (see `search._search`) from a short list. `exact` is room for the query in float64.
+
+    A host's row is two float32 halves that sum to its ciphertext. With `halves`, the first is tried alone.
+    """
+    if view.metric == PROTECTED:
+        for i in range(view.dim):
+            exact[i] = exact[view.dim + i] = retype(query, float64)[i]
+    else:
+        store(exact, view.stride - 16, splat(0, float64, 16))
+        for i in range(view.dim):
+            exact[i] = query[i]
+    size, hits = view.dim if halves else view.stride, min(k, count)
+    distances, picks = retype(answer, float64), at(answer, k)
+    while True:
+        _nearest(view, exact, size, slots, count, hits, distances, picks, work)
+        if size == view.stride:
+            break
+        best = at(pointer(view.vectors, float32), picks[0] * view.stride)
+        if 2.0**-16 * np.sqrt(square(exact, size) * square(best, size)) < distances[hits - 1] - distances[0]:
+            break  # the first halves resolve these rows
+        size = view.stride
+    for i in range(hits if view.ids else 0):
+        answer[2 * k + i] = pointer(view.ids, int64)[picks[i]]
 
 
 @summation

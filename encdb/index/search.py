@@ -1,8 +1,4 @@
-"""A whole query in one kernel call: down the tree, across the leaves' codes, then rerank the short list.
-
-The kernel reads caches that may lack a leaf or a group of rows. It then lists what the query needs and moves on,
-and the caller loads that and calls again.
-"""
+"""A whole query in one kernel call: down the tree, across the leaves' codes, then rerank the short list."""
 
 import math
 from collections.abc import Callable
@@ -13,32 +9,17 @@ import numpy as np
 from numba import float32, float64, int8, int32, int64, uint8, uint32
 from numba.extending import register_jitable
 
-from encdb.index.buffer import BUFFER
 from encdb.index.codes import LANES, tabulate
 from encdb.index.descent import DEFAULT_TAPER, TREE, descend, quantise, remeasure, work_size
 from encdb.index.jit import kernel, routine
-from encdb.index.layout import LINE, structure
+from encdb.index.layout import LINE
 from encdb.index.leaves import detail_of, finish_counts, leaves_work_size, list_slabs, refine_list, scan_leaves
-from encdb.index.rerank import rerank, screen, square
+from encdb.index.rerank import rank, screen
 from encdb.index.select import LARGEST, SLACK, count_within, gather, list_scanned, pad, rough_bound, trim
-from encdb.index.simd import at, pointer, prefetch, record, retype, splat, store
+from encdb.index.simd import at, pointer, prefetch, record, retype
 from encdb.index.space import COSINE, IP, project
+from encdb.index.view import HAMMING, NEEDS, PROTECTED, SIGNATURE, VIEW, ask, find_slots
 
-# Beside the plain metrics: a host's ranking by products of ciphertexts, and by codes alone.
-PROTECTED, HAMMING = 3, 4
-VIEW = structure(
-    "metric dim stride bits unscanned space tree"  # `space` is unused by a host, whose queries come as points
-    " leaf_spans slabs details detail_stride"  # each leaf's first slab and size, or -1; see `codes.pack`
-    " group_rows group_slots vectors"  # rows to a group; each group's first slot, or -1; the vectors by slot
-    " ids"  # by slot, if they are integers
-    " sketches sketch_stride"  # a host's vectors in bytes, by slot; see `rerank.screen`
-    " listed listed_rows"  # with no tree, the rows to rank
-    " taper"  # see `descend`
-    " handicaps"  # of a filtered search's leaves (see `Tree.pack`), which scans more while those may hold hits
-    " strict"  # never scan more to find k rows
-)
-# Two lists of int64, of leaves and of groups, each with its length and a limit that only the first query may pass.
-NEEDS = structure("leaves most_leaves leaf_list groups most_groups group_list")
 _MISSING, _CRAMPED, _WIDER = -1, -2, -3
 _WIDENING = 4
 _BLUR, _MOST_BLURRED = 3.0, 256
@@ -84,73 +65,28 @@ def _too_narrow(
 
 
 @routine
-def _ask(view: Any, address: int, leaves: Any, leaf_count: int, rows: Any, row_count: int) -> None:
-    """List all that a query needs, cached or not, so that loading it cannot evict the rest."""
-    if not address:
-        return
-    needs = record(address, NEEDS)
-    fits = needs.leaves + leaf_count <= needs.most_leaves and needs.groups + row_count <= needs.most_groups
-    if fits or needs.leaves + needs.groups == 0:
-        for i in range(leaf_count):
-            pointer(needs.leaf_list, int64)[needs.leaves + i] = leaves[i]
-        needs.leaves += leaf_count
-        groups = pointer(needs.group_list, int64)
-        for i in range(row_count):
-            groups[needs.groups] = rows[i] // view.group_rows
-            needs.groups += i == 0 or groups[needs.groups] != groups[needs.groups - 1]
-
-
-@routine
-def _prepare(view: Any, query: Any, exact: Any, point: Any, coded: Any) -> None:
-    """A query in float64 for reranking, as a point for the tree, and for a host also as the codes see it."""
+def _prepare(view: Any, query: Any, point: Any, coded: Any) -> None:
+    """A query as a point for the tree, and for a host also as the codes see it."""
     if view.metric <= IP:
-        store(exact, view.stride - 16, splat(0, float64, 16))
-        for i in range(view.dim):
-            exact[i] = query[i]
-        if not view.listed:
-            project(view.space, query, view.metric == IP, point)
+        project(view.space, query, view.metric == IP, point)
         return
-    # A host's query is `dim` float64 values and a code. A row is two float32 halves that sum to its ciphertext.
-    for i in range(view.dim):
-        point[i] = exact[i] = exact[view.dim + i] = retype(query, float64)[i]
+    for i in range(view.dim):  # a host's query is `dim` float64 values and a code
+        point[i] = retype(query, float64)[i]
     code = retype(at(query, 2 * view.dim), uint8)
     for i in range(view.bits):
         coded[i] = 2 * (code[i >> 3] >> (i & 7) & 1) - 1.0
 
 
 @routine
-def _rank(view: Any, exact: Any, found: Any, values: Any, count: int, k: int, slots: Any, distances: Any) -> None:
-    """Order the best `k` of the short list, whose rows are in the slots `found`."""
-    if view.metric == HAMMING:
-        for end in range(k):  # an insertion sort: this ranking exists for comparison with its paper
-            i = end
-            while i and distances[i - 1] > values[end]:
-                distances[i], slots[i] = distances[i - 1], slots[i - 1]
-                i -= 1
-            distances[i], slots[i] = values[end], found[end]
-        return
-    size = view.dim if view.metric == PROTECTED and not view.listed else view.stride
-    while True:
-        rerank(view, exact, size, found, count, k, distances, slots, retype(values, float64))
-        if size == view.stride:
-            return
-        best = at(pointer(view.vectors, float32), slots[0] * view.stride)
-        if 2.0**-16 * np.sqrt(square(exact, size) * square(best, size)) < distances[k - 1] - distances[0]:
-            return  # the first halves resolve these rows
-        size = view.stride
-
-
-@routine
-def _find_slots(view: Any, rows: Any, count: int, slots: Any) -> bool:
-    """Whether all the rows are cached."""
-    group_slots, group_rows, missing = pointer(view.group_slots, int32), uint32(view.group_rows), 0
-    for i in range(count):
-        group = uint32(rows[i]) // group_rows
-        slots[i], missing = group_slots[group] + rows[i] - group * group_rows, missing | group_slots[group]
-    if missing >= 0 and view.metric <= IP and not view.listed:
-        for i in range(count):  # finding a row's page takes longer than reading it
-            prefetch(pointer(view.vectors, float32), slots[i] * view.stride)
-    return missing >= 0
+def _rank_by_codes(found: Any, values: Any, count: int, k: int, answer: Any) -> None:
+    """An insertion sort: this ranking exists for comparison with its paper."""
+    distances, slots = retype(answer, float64), at(answer, k)
+    for end in range(count):
+        i = end
+        while i and distances[i - 1] > values[end]:
+            distances[i], slots[i] = distances[i - 1], slots[i - 1]
+            i -= 1
+        distances[i], slots[i] = values[end], found[end]
 
 
 @routine
@@ -193,46 +129,46 @@ def _answer(view: Any, query: Any, k: int, probes: int, answer: Any, needs: int,
     exact = retype(at(work, 4 * capacity), float64)
     point = retype(at(exact, max(view.stride, 2 * view.dim)), float32)
     coded = point if view.metric <= IP else at(point, tree.width + view.dim)
-    _prepare(view, query, exact, point, coded)
-    leaves, count, rows, short = found, int64(0), pointer(view.listed_rows, uint32), view.listed
-    if not short:
-        tabled = tabulate(coded, bits, retype(at(coded, bits), uint8))
-        form = quantise(point, tree.width, retype(at(coded, 3 * bits), int8))
-        spare, pull, more = at(coded, 3 * bits + tree.width), float32(view.metric <= COSINE), probes < tree.leaves
-        taper, beam = view.taper if pull and more else 0, _beam_for(view, probes) if more else probes
-        chosen = descend(view.tree, point, form, tabled, pull, beam, probes, taper, at(spare, leaves_work_size(bits)))
-        (count, leaves, bases), size, leaf_spans = chosen, 0, pointer(view.leaf_spans, int32)
-        if view.metric == IP:
-            remeasure(view.tree, point, leaves, bases, count)
-        for n in range(count):
-            if leaf_spans[2 * leaves[n]] < 0:
-                _ask(view, needs, leaves, count, rows, short)
-                return _MISSING
-            size += leaf_spans[2 * leaves[n] + 1]
-        if size < k and more and not view.strict:
-            return _WIDER
-        if (size + LANES * count) * 5 // 4 + SLACK > capacity:
-            return _CRAMPED
-        forms, room = (point, tabled, form, spare), (scores, values, found, slabs)
-        short = _sift_rows(view, query, forms, chosen, k, probes, room, capacity)
-        if short == _WIDER:
-            return _WIDER
-        rows = retype(scores, uint32)
-        for i in range(short):
-            rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
+    _prepare(view, query, point, coded)
+    tabled = tabulate(coded, bits, retype(at(coded, bits), uint8))
+    form = quantise(point, tree.width, retype(at(coded, 3 * bits), int8))
+    spare, pull, more = at(coded, 3 * bits + tree.width), float32(view.metric <= COSINE), probes < tree.leaves
+    taper, beam = view.taper if pull and more else 0, _beam_for(view, probes) if more else probes
+    chosen = descend(view.tree, point, form, tabled, pull, beam, probes, taper, at(spare, leaves_work_size(bits)))
+    (count, leaves, bases), size, leaf_spans, rows = chosen, 0, pointer(view.leaf_spans, int32), retype(scores, uint32)
+    if view.metric == IP:
+        remeasure(view.tree, point, leaves, bases, count)
+    for n in range(count):
+        if leaf_spans[2 * leaves[n]] < 0:
+            ask(view, needs, leaves, count, rows, int64(0))
+            return _MISSING
+        size += leaf_spans[2 * leaves[n] + 1]
+    if size < k and more and not view.strict:
+        return _WIDER
+    if (size + LANES * count) * 5 // 4 + SLACK > capacity:
+        return _CRAMPED
+    forms, room = (point, tabled, form, spare), (scores, values, found, slabs)
+    short = _sift_rows(view, query, forms, chosen, k, probes, room, capacity)
+    if short == _WIDER:
+        return _WIDER
+    for i in range(short):
+        rows[i] = retype(detail_of(view, slabs, found[i]), uint32)[0]
     if not view.group_slots:
         for i in range(short):
             answer[i] = rows[i]
         return short
-    if not _find_slots(view, rows, short, found):
-        _ask(view, needs, leaves, count, rows, short)
+    if not find_slots(view, rows, short, found):
+        ask(view, needs, leaves, count, rows, short)
         return _MISSING
     hits = min(k, short)
-    if view.metric == PROTECTED and not view.listed:
+    if view.metric == HAMMING:
+        _rank_by_codes(found, values, hits, k, answer)
+        return hits
+    if view.metric == PROTECTED:
         short = screen(view, point, found, short, hits, scores, values, retype(slabs, float32))
-    _rank(view, exact, found, values, short, hits, at(answer, k), retype(answer, float64))
-    for i in range(hits if view.ids else 0):
-        answer[2 * k + i] = pointer(view.ids, int64)[answer[k + i]]
+    for i in range(short):  # finding a row's page takes longer than reading it
+        prefetch(pointer(view.vectors, float32), found[i] * view.stride)
+    rank(view, query, found, short, k, view.metric == PROTECTED, answer, exact, retype(values, float64))
     return hits
 
 
@@ -260,7 +196,7 @@ def _search(address: int, queries: Any, floats: int, order: Any, k: int, probes:
         state = answer[width - 1]
         wanted, scores = -state if state else probes, 0
         while state <= 0:
-            scores = max(scores, (view.listed + 15) // 16 * 16 + _SCORES_PER_LEAF * (min(wanted, tree.leaves) + 16))
+            scores = max(scores, _SCORES_PER_LEAF * (min(wanted, tree.leaves) + 16))
             if capacity < scores:
                 work, capacity = np.empty(4 * scores + fixed, np.float32), scores
             hits = _answer(view, query, k, wanted, answer, needs, at(work, 0), capacity)
@@ -280,4 +216,4 @@ def _search(address: int, queries: Any, floats: int, order: Any, k: int, probes:
 @cache
 def compiled() -> Callable[[int, Any, int, Any, int, int, Any, int], int]:
     """`_search` without numba's dispatch, for any contiguous memory. Queries are float32, the rest int64."""
-    return _search.compile((int64, BUFFER, int64, BUFFER, int64, int64, BUFFER, int64))
+    return _search.compile(SIGNATURE)

@@ -12,10 +12,10 @@ from encdb.index.kmeans import nearest, partition
 from encdb.index.layout import Layout, addresses
 from encdb.index.leaves import refine_list, scan_leaves
 from encdb.index.rerank import exact_distances, screen, sketches
-from encdb.index.search import VIEW
 from encdb.index.simd import at, record, retype
 from encdb.index.space import ROUNDS, Space, first_invalid, width_of
 from encdb.index.tree import Tree
+from encdb.index.view import VIEW
 
 
 def normal(*shape, seed=0):

@@ -20,7 +20,8 @@ AVX512 = {"avx2", "avx512f", "avx512bw", "avx512vl"}
 
 def run_kernel_tests(setup="", **environment):
     folder = Path(__file__).parent
-    tests = [str(folder / "test_kernels.py"), f"{folder / 'test_recall.py'}::test_default_recall[plain-l2]"]
+    names = ("test_kernels.py", "test_exact.py", "test_recall.py::test_default_recall[plain-l2]")
+    tests = [str(folder / name) for name in names]
     code = f"import pytest\n{setup}\nraise SystemExit(pytest.main({['-q', '-p', 'no:cacheprovider', *tests]}))"
     result = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
