@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from encdb.index.space import first_invalid
+from encdb.index.validity import invalid_finder
 
 _FLOAT32 = np.dtype(np.float32)
 MAX_ID_BYTES = 4096
@@ -68,7 +68,7 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
     if array.dtype != np.float32 or not array.flags.carray:
         with np.errstate(over="ignore"):
             vectors = np.array(array, np.float32, order="C")
-    if (row := first_invalid(vectors, metric == "cosine")) >= 0:
+    if (row := invalid_finder()(vectors, dim, metric == "cosine")) >= 0:
         if not np.isfinite(array[row]).all():
             cause = "holds NaN" if np.isnan(array[row]).any() else "holds infinity"
         elif vectors[row].any():
@@ -79,12 +79,11 @@ def checked_vectors(values: Any, dim: int, metric: str, what: str = "row") -> np
     return vectors
 
 
-def ordinary_bytes(query: Any, shape: tuple[int]) -> bytes | None:
-    """A copy of a float32 vector that plainly passes `checked_vectors`, which is slower; else None."""
-    if type(query) is np.ndarray and query.dtype is _FLOAT32 and query.shape == shape:
+def ordinary_bytes(query: Any, dim: int) -> bytes | None:
+    """A copy of a float32 vector that `checked_vectors`, which is slower, would pass under any metric; else None."""
+    if type(query) is np.ndarray and query.dtype is _FLOAT32 and query.ndim == 1 and len(query) == dim:
         plain = query.tobytes()
-        tops = plain[3::4]  # each value's sign, and its exponent but for the last bit
-        if 0x7F not in tops and 0xFF not in tops and tops.strip(b"\x00\x80"):
+        if invalid_finder()(plain, dim, True) < 0:
             return plain
     return None
 

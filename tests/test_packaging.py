@@ -33,7 +33,8 @@ def test_an_install_with_no_writable_cache_folder_runs_the_readme(wheel, tmp_pat
     for blocked in [home, *(path.parent / "__pycache__" for path in site.rglob("__init__.py"))]:
         blocked.touch()
     before = set(site.rglob("*"))
-    origin = f"print(encdb.__file__, encdb.index.space.first_invalid.stats.cache_path)  # {site}/encdb/__init__.py None"
+    kernel = "encdb.index.validity._first_invalid"
+    origin = f"print(encdb.__file__, {kernel}.stats.cache_path)  # {site}/encdb/__init__.py None"
     env = {"PYTHONPATH": str(site), "HOME": str(home), "XDG_CACHE_HOME": str(home), "NUMBA_CACHE_DIR": str(home)}
     run_python([*without_photos(ROOT / "README.md"), origin], work, **env)
     assert set(site.rglob("*")) == before

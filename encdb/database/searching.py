@@ -80,7 +80,7 @@ class Searching(Reading):
             features = self._owner.read(self._need_extractor).features([read_image(each) for each in queries])
             queries, codes = features.vectors, features.codes
         snapshot = self._issuing()
-        if np.shape(queries[:1])[1:] != snapshot.query_shape:  # it may have been reindexed
+        if np.shape(queries[:1])[1:] != (snapshot.dim,):  # it may have been reindexed
             snapshot = self._owner.latest()
         settings = snapshot.settings
         vectors = checked_vectors(queries, settings.dim, settings.metric, "query")
@@ -94,7 +94,7 @@ class Searching(Reading):
         `codes` is the vector's learned hash, for a host of a database whose extractor learns one.
         """
         known = self._owner.known
-        if known is not None and not known.hosted and (plain := ordinary_bytes(query, known.query_shape)) is not None:
+        if known is not None and not known.hosted and (plain := ordinary_bytes(query, known.dim)) is not None:
             return issue(Trapdoor, known.database, plain, known.dim)
         if _is_image(query):
             return self._issue(Trapdoor, [query], None)
@@ -156,7 +156,7 @@ class Searching(Reading):
             if type(query) is Trapdoor:
                 plain = query.plain if query.database == known.database and query.dim == dim else None
             else:
-                plain = ordinary_bytes(query, known.query_shape)
+                plain = ordinary_bytes(query, dim)
             if plain is not None and owner.store.root() == known.raw and (found := last.search(plain, dim)) is not None:
                 ids, distances, extras = found
                 return hits_of(owner, ids, distances, extras)

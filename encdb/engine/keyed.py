@@ -67,7 +67,7 @@ class KeyedSnapshot(Snapshot):
         same = previous and previous.private["settings"] == private["settings"]
         self.settings: Settings = previous.settings if previous and same else Settings(**private["settings"])
         # Every search reads these.
-        self.database, self.dim, self.query_shape = ring.database, self.settings.dim, (self.settings.dim,)
+        self.database, self.dim = ring.database, self.settings.dim
         self.hosted, self.published = self.settings.hosted, self.settings.published
         self.cosine = self.settings.metric == "cosine"
         self.id_type: type | None = {"int": int, "str": str, None: None}[private["ids"]]

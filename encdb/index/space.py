@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int32
+from numba import float32, float64
 
 from encdb.index.jit import kernel, routine, summation
 from encdb.index.layout import LINE, Layout, addresses, round_up, structure
-from encdb.index.simd import at, exchange, load, pointer, prefetch, record, retype, store
+from encdb.index.simd import at, exchange, load, pointer, prefetch, record, store
 from encdb.lazy import cached_property
 
 L2, COSINE, IP = 0, 1, 2
@@ -151,15 +151,3 @@ def _project_all(space: int, sources: np.ndarray, queries: bool, points: np.ndar
         for j in range(0, record(space, SPACE).dim, LINE // 4):
             prefetch(coming, j)
         project(space, pointer(sources[i], float32), queries, at(points, i * points.shape[1]))
-
-
-@kernel
-def first_invalid(vectors: np.ndarray, cosine: bool) -> int:
-    """The first row that is not finite or, under `cosine`, is all zeros; -1 if there is none."""
-    for row in range(len(vectors)):
-        words, peak = retype(at(vectors, row * vectors.shape[1]), int32), int32(0)
-        for i in range(vectors.shape[1]):
-            peak = max(peak, int32(words[i] & 0x7FFFFFFF))
-        if peak >= 0x7F800000 or (cosine and peak == 0):
-            return row
-    return -1

@@ -13,8 +13,9 @@ from encdb.index.layout import Layout, addresses
 from encdb.index.leaves import refine_list, scan_leaves
 from encdb.index.rerank import exact_distances, screen, sketches
 from encdb.index.simd import at, record, retype
-from encdb.index.space import ROUNDS, Space, first_invalid, width_of
+from encdb.index.space import ROUNDS, Space, width_of
 from encdb.index.tree import Tree
+from encdb.index.validity import invalid_finder
 from encdb.index.view import VIEW
 
 
@@ -57,7 +58,7 @@ def test_first_invalid(value, cosine, row):
     rows = normal(4, 37)
     rows[2] = 0
     rows[2, 36] = value
-    assert first_invalid(rows, cosine) == row
+    assert invalid_finder()(rows, 37, cosine) == row
 
 
 @numba.njit
