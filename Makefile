@@ -1,7 +1,7 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN = .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench scann
 
 demo: .venv/demo
 	$(BIN)/python demo.py $(if $(PHOTOS),"$(PHOTOS)")
@@ -17,6 +17,11 @@ lint: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/python -m bench search
+
+# ScaNN has no build past Python 3.13: make scann PYTHON=python3.13
+scann:
+	$(PYTHON) -m venv .venv/scann
+	.venv/scann/bin/pip install --quiet "scann>=1.4.2" "threadpoolctl>=3.8"
 
 # One marker for each extra that is installed.
 .venv/demo .venv/dev .venv/bench: pyproject.toml | $(BIN)/python

@@ -1,6 +1,7 @@
 """encdb and its plaintext peers behind one interface: build or load, set the knobs, search."""
 
 import shutil
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ class Contender(ABC):
     """A setting is a `variant` and an `effort`; within a variant, recall rises with effort."""
 
     most_effort = 2048
+    python = Path(sys.executable)
 
     def __init__(self, data: VectorSet, path: Path) -> None:
         self.data, self.path = data, path
@@ -112,6 +114,10 @@ class FaissHnsw(Faiss):
 
 
 class Scann(Contender):
+    """It has no build past Python 3.13, so `make scann` gives it an environment of its own."""
+
+    python = Path(__file__).parents[1] / ".venv" / "scann" / "bin" / "python"
+
     def build(self) -> None:
         import scann
 

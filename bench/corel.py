@@ -22,7 +22,7 @@ class Corel:
     stored: np.ndarray
     queries: np.ndarray
 
-    def subset(self, count: int) -> "Corel":
+    def subset(self, count: int) -> Corel:
         """The same queries, over `count` of the stored photos, drawn at random."""
         return replace(self, stored=np.sort(np.random.default_rng(0).permutation(self.stored)[:count]))
 

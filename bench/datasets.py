@@ -137,7 +137,7 @@ def _text_768(data: Path, rng: np.random.Generator) -> tuple[np.ndarray, np.ndar
     return tokens(100_000, 256), queries
 
 
-Builder = Callable[[Path, np.random.Generator], tuple[np.ndarray, np.ndarray]]
+type Builder = Callable[[Path, np.random.Generator], tuple[np.ndarray, np.ndarray]]
 SETS: dict[str, tuple[str, Builder]] = {
     "sift-1m": ("l2", _sift_1m),
     "dino-500k": ("cosine", _dino_500k),

@@ -22,7 +22,7 @@ OPERATIONS = ("insert", "split", "compact", "rotate")
 MOMENTS = ("before its commit", "after its commit")
 DIM, LEAF_SIZE, ROWS = 32, 8, 300
 
-Row = tuple[bytes, dict[str, Any], bytes]  # vector, metadata and image
+type Row = tuple[bytes, dict[str, Any], bytes]  # vector, metadata and image
 
 
 @dataclass(frozen=True)

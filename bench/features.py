@@ -29,7 +29,7 @@ from bench.race import seconds
 GETS = 1000
 ROUNDS = 3
 WHERE = {"year": {"$lt": 2001}}
-Times = dict[str, float]
+type Times = dict[str, float]
 
 
 def _metadata(count: int) -> list[dict]:

@@ -19,8 +19,8 @@ import encdb
 from bench.datasets import CACHE
 from encdb.extractors import build
 from encdb.extractors.neural import DINOV2
-from encdb.extractors.pipeline import cores
 from encdb.ingest import add
+from encdb.machine import cores
 
 LARGE = (4000, 3000)
 DISTINCT_LARGE = 16

@@ -1,10 +1,10 @@
 """Timing contenders side by side. Each lives in its own process, and they take turns, so noise falls on all alike."""
 
-import multiprocessing
 import shutil
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from bench import datasets
 from bench.contenders import CONTENDERS, Contender
+from bench.worker import Worker
 
 ROUNDS = 5
 _contender: Contender
@@ -114,25 +115,15 @@ def speed(setting: Setting, k: int, mode: str) -> float:
     return len(queries) / seconds(contender.batch if mode == "batch" else contender.singly, queries, k)
 
 
-def _process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
 def build(name: str, dataset: str, data: Path) -> dict[str, float]:
-    with _process() as process:
-        return process.submit(_build, name, dataset, data).result()
+    with closing(Worker(CONTENDERS[name].python)) as worker:
+        return worker.call(_build, name, dataset, data)
 
 
-class Runner:
+class Runner(Worker):
     def __init__(self, name: str, dataset: str, data: Path) -> None:
-        self._process = _process()
+        super().__init__(CONTENDERS[name].python)
         self.call(_load, name, dataset, data)
-
-    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        return self._process.submit(function, *arguments).result()
-
-    def close(self) -> None:
-        self._process.shutdown()
 
 
 def race(runners: dict[str, Runner], k: int, target: float, modes: dict[str, tuple[str, ...]]) -> dict[str, Any]:

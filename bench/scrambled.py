@@ -30,8 +30,9 @@ from encdb.audit.sample import square_photo
 from encdb.crypto.perceptual import BlockScramble, HybridCipher
 from encdb.extractors import build, scrambled
 from encdb.extractors.neural import Neural
-from encdb.extractors.pipeline import batches, cores
+from encdb.extractors.pipeline import batches
 from encdb.extractors.projection import principal_axes
+from encdb.machine import cores
 
 FOLDER = CACHE / "scrambled"
 VIT, HYBRID = "vit-eir", "hybrid-densenet"

@@ -1,15 +1,13 @@
-"""A `cached_property` that takes no lock."""
+"""A `cached_property` for values that threads share."""
 
 import functools
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
-class cached_property(functools.cached_property[T]):
-    """Python 3.11's holds one lock for all instances, which deadlocks against ours and is inherited by a fork.
+class cached_property[T](functools.cached_property[T]):
+    """If two threads compute the value, both get the first one's.
 
-    Here two threads may both compute the value, and both get the first one's.
+    The standard one keeps the last, which would free arrays whose addresses a running kernel holds.
     """
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:

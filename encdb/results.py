@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from encdb.engine.keyed import KeyedSnapshot
     from encdb.engine.owner import Owner
 
-Id = int | str
+type Id = int | str
 
 
 class _Stored:
-    def __init__(self, owner: "Owner", id: Id, extras: bytes | None) -> None:
+    def __init__(self, owner: "Owner", id: Id, extras: bytes | None) -> None:  # noqa: UP037
         self._owner, self.id, self._packed = owner, id, extras
 
     @cached_property
@@ -49,24 +49,24 @@ class _Stored:
         return self._read(THUMBNAIL, key) or None if self.has_image else None
 
     def _read(self, part: int, key: bytes | None) -> bytes:
-        def read(snapshot: "KeyedSnapshot", extras: Extras) -> bytes:
+        def read(snapshot: KeyedSnapshot, extras: Extras) -> bytes:
             if extras.image is None:
                 raise KeyError(f"record {self.id!r} has no image")
             return read_image(snapshot.blocks, snapshot.ring, extras.image, part, key)
 
-        def read_latest(snapshot: "KeyedSnapshot") -> bytes:
+        def read_latest(snapshot: KeyedSnapshot) -> bytes:
             return read(snapshot, Extras.parse(snapshot.get([self.id], vectors=False).extras[0]))
 
         try:
             return read(self._owner.known or self._owner.latest(), self._extras)
-        except (MissingBlockError, WrongKeyError):  # unless the record was replaced or rotated since, this recurs
+        except MissingBlockError, WrongKeyError:  # unless the record was replaced or rotated since, this recurs
             return self._owner.read(read_latest)
 
 
 class Record(_Stored):
     """A stored record: `id`, `vector` (float32), `metadata` and `image()`."""
 
-    def __init__(self, owner: "Owner", id: Id, extras: bytes | None, vector: np.ndarray) -> None:
+    def __init__(self, owner: "Owner", id: Id, extras: bytes | None, vector: np.ndarray) -> None:  # noqa: UP037
         super().__init__(owner, id, extras)
         self.vector = vector
 
@@ -77,7 +77,7 @@ class Record(_Stored):
 class Hit(_Stored):
     """A search result: `id`, `distance`, `metadata` and `image()`."""
 
-    def __init__(self, owner: "Owner", id: Id, extras: bytes | None, distance: float) -> None:
+    def __init__(self, owner: "Owner", id: Id, extras: bytes | None, distance: float) -> None:  # noqa: UP037
         super().__init__(owner, id, extras)
         self.distance = distance
 
@@ -91,7 +91,7 @@ class Hits(Sequence[Hit]):
     __slots__ = ("_distances", "_extras", "_owner", "ids")
 
     ids: list[Any]
-    _owner: "Owner"
+    _owner: Owner
     _distances: Any  # an array, or a buffer that holds one
     _extras: np.ndarray | None
 
@@ -108,8 +108,8 @@ class Hits(Sequence[Hit]):
     @overload
     def __getitem__(self, index: int) -> Hit: ...
     @overload
-    def __getitem__(self, index: slice) -> "Hits": ...
-    def __getitem__(self, index: int | slice) -> "Hit | Hits":
+    def __getitem__(self, index: slice) -> Hits: ...
+    def __getitem__(self, index: int | slice) -> Hit | Hits:
         extras: Any = None if self._extras is None else self._extras[index]
         if isinstance(index, slice):
             return hits_of(self._owner, self.ids[index], self.distances[index], extras)
@@ -124,7 +124,7 @@ class Hits(Sequence[Hit]):
         return strip(self)
 
 
-def hits_of(owner: "Owner", ids: list[Any], distances: Any, extras: np.ndarray | None) -> Hits:
+def hits_of(owner: Owner, ids: list[Any], distances: Any, extras: np.ndarray | None) -> Hits:
     """A function for the same reason as `trapdoor.issue`."""
     hits = Hits()
     hits._owner, hits.ids = owner, ids
@@ -135,7 +135,7 @@ def hits_of(owner: "Owner", ids: list[Any], distances: Any, extras: np.ndarray |
 class Batch(Sequence[Hits]):
     """The results of many queries: `ids[i]`, `distances[i]` and `batch[i]` are those of query i."""
 
-    def __init__(self, owner: "Owner", found: Found) -> None:
+    def __init__(self, owner: "Owner", found: Found) -> None:  # noqa: UP037
         self._owner, self._found = owner, found
 
     def _trimmed(self, rows: list[Any]) -> list[Any]:
@@ -158,8 +158,8 @@ class Batch(Sequence[Hits]):
     @overload
     def __getitem__(self, index: int) -> Hits: ...
     @overload
-    def __getitem__(self, index: slice) -> "Batch": ...
-    def __getitem__(self, index: int | slice) -> "Hits | Batch":
+    def __getitem__(self, index: slice) -> Batch: ...
+    def __getitem__(self, index: int | slice) -> Hits | Batch:
         if isinstance(index, slice):
             return Batch(self._owner, self._found.select(index))
         ids, extras, distances, counts = self._found

@@ -33,7 +33,7 @@ def data_url(jpeg: bytes) -> str:
     return "data:image/jpeg;base64," + b64encode(jpeg).decode()
 
 
-def thumbnail_url(record: "Hit | Record") -> str | None:
+def thumbnail_url(record: Hit | Record) -> str | None:
     """None where there is no picture to show: none is stored, it is gone or unreadable, or the key may not see it."""
     try:
         if not record.has_image:
@@ -43,7 +43,7 @@ def thumbnail_url(record: "Hit | Record") -> str | None:
 
             small = thumbnail(decode(record.image(), THUMBNAIL_SIDE))
         return data_url(small)
-    except (AccessError, ImageError, KeyError, MissingExtraError):
+    except AccessError, ImageError, KeyError, MissingExtraError:
         return None
 
 
@@ -52,7 +52,7 @@ def _text(text: str) -> str:
     return escape(text).replace("$", "<span>$</span>")
 
 
-def _figure(record: "Hit | Record") -> str:
+def _figure(record: Hit | Record) -> str:
     facts = [shown(record.id), *(f"{shown(name)}: {shown(value)}" for name, value in record.metadata.items())]
     tooltip = escape("\n".join(facts)[:_TOOLTIP_CHARACTERS])
     url = thumbnail_url(record)
@@ -64,22 +64,22 @@ def _figure(record: "Hit | Record") -> str:
     )
 
 
-def dimensions(record: "Hit | Record") -> str:
+def dimensions(record: Hit | Record) -> str:
     width, height = record.metadata.get("width"), record.metadata.get("height")
     return f"{width} \u00d7 {height}" if type(width) is type(height) is int else ""
 
 
-def _row(records: Iterable["Hit | Record"], flow: str) -> str:
+def _row(records: Iterable[Hit | Record], flow: str) -> str:
     return f'<div style="display:flex;gap:12px;{flow}">{"".join(map(_figure, records)) or "Nothing found."}</div>'
 
 
-def strip(hits: Sequence["Hit | Record"]) -> str:
+def strip(hits: Sequence[Hit | Record]) -> str:
     """The first `STRIP_LENGTH`, side by side."""
     more = f"<p>and {len(hits) - STRIP_LENGTH:,} more</p>" if len(hits) > STRIP_LENGTH else ""
     return _row(hits[:STRIP_LENGTH], "overflow-x:auto;padding:4px 0") + more
 
 
-def page(title: str, sections: Iterable[tuple[str, Iterable["Hit | Record"]]]) -> str:
+def page(title: str, sections: Iterable[tuple[str, Iterable[Hit | Record]]]) -> str:
     """A document that loads and runs nothing, with a heading over each section's records."""
     title = escape(shown(title))
     body = (f"<h2>{escape(shown(heading))}</h2>\n{_row(records, 'flex-wrap:wrap')}\n" for heading, records in sections)

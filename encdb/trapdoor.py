@@ -1,7 +1,7 @@
 """Trapdoors: queries made ready for one database."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Queries:
     plain: bytes  # float32 vectors
     dim: int  # 0 while they are only here sealed
     _learned: Any
-    _issuer: "Issuer | None"
+    _issuer: Issuer | None
     _protected: np.ndarray | None
 
     @property
@@ -93,7 +93,7 @@ class Queries:
             sound = type(sealed) is tuple and all(type(each) is bytes and each for each in ticket)
             if sound and len(ticket.index_key) == KEY_BYTES and cls._holds(len(sealed)):
                 return issue(cls, ticket.database, b"", 0)._adopt(ticket, protected, list(sealed))
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             pass
         raise TrapdoorError(f"these are not the bytes of an encdb {cls.__name__}")
 
@@ -108,10 +108,9 @@ class Queries:
         return f"<{type(self).__name__}>"
 
 
-Q = TypeVar("Q", bound=Queries)
-
-
-def issue(kind: type[Q], database: bytes, plain: bytes, dim: int, learned: Any = None, issuer: Any = None) -> Q:
+def issue[Q: Queries](
+    kind: type[Q], database: bytes, plain: bytes, dim: int, learned: Any = None, issuer: Any = None
+) -> Q:
     """A function, since an `__init__` would add a few percent to the time of a search."""
     made = kind()
     made.database, made.plain, made.dim = database, plain, dim

@@ -101,7 +101,7 @@ class Model(RuleBasedStateMachine):
         metadata = [{} if bare else self.metadata() for _ in ids]
         images = [None if bare or self.rng.random() > 0.1 else self.rng.bytes(300) for _ in ids]
         write(ids, vectors, *(() if bare else (images, metadata)))
-        self.rows |= dict(zip(ids, map(Row, vectors, metadata, images), strict=True))
+        self.rows |= dict(zip(ids, map(Row, vectors, metadata, images, strict=True), strict=True))
 
     def matching(self, where):
         return {id: row.vector for id, row in self.rows.items() if matches(row.metadata, where)}

@@ -52,7 +52,7 @@ def is_number(value):
 def equal(one, other):
     """As ==, but True is not 1."""
     if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(equal, one, other))
+        return len(one) == len(other) and all(map(equal, one, other, strict=True))
     if isinstance(one, dict) and isinstance(other, dict):
         return one.keys() == other.keys() and all(equal(one[name], other[name]) for name in one)
     return isinstance(one, bool) == isinstance(other, bool) and one == other

@@ -188,7 +188,7 @@ def test_a_garbled_trapdoor_or_reply_gives_an_error_or_true_hits(db, host, at, p
     ):
         try:
             hits = db.decrypt(reply(), trapdoor)
-        except (encdb.TrapdoorError, encdb.IntegrityError):
+        except encdb.TrapdoorError, encdb.IntegrityError:
             continue
         np.testing.assert_allclose(hits.distances, np.linalg.norm(ROWS[hits.ids] - ROWS[0], axis=1), rtol=1e-6)
 

@@ -19,8 +19,8 @@ from encdb.extractors.scrambled.labels import find_photos, labelled_photos, read
 LEAST_ROWS = 40
 _PHOTO_SIDE = 128
 
-StrPath = str | os.PathLike[str]
-Labels = StrPath | Sequence[Any] | np.ndarray | None
+type StrPath = str | os.PathLike[str]
+type Labels = StrPath | Sequence[Any] | np.ndarray | None
 
 
 @dataclass

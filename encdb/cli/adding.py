@@ -61,7 +61,7 @@ def init(location: str, key_file: Path | None, **settings: Any) -> None:
 @options.weights_option
 @options.json_option
 def add(
-    db: "encdb.Database",
+    db: encdb.Database,
     paths: tuple[Path, ...],
     metadata_file: Path | None,
     label: str | None,
@@ -96,7 +96,7 @@ def add(
 
 
 def _add_vectors(
-    db: "encdb.Database", paths: tuple[Path, ...], table: Path | None, hints: "Hints", replace: bool, as_json: bool
+    db: encdb.Database, paths: tuple[Path, ...], table: Path | None, hints: Hints, replace: bool, as_json: bool
 ) -> None:
     from encdb.cli.metadata import for_vectors
     from encdb.cli.vectors import read_vectors
@@ -122,10 +122,10 @@ def _add_vectors(
 
 
 def _add_photos(
-    db: "encdb.Database",
+    db: encdb.Database,
     paths: tuple[Path, ...],
     table: Path | None,
-    hints: "Hints",
+    hints: Hints,
     label: str | None,
     relative_to: Path | None,
     as_json: bool,

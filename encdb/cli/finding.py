@@ -15,7 +15,7 @@ from encdb.cli.options import PATH, POSITIVE
 from encdb.cli.output import note, print_csv, print_json, print_table, progress, say
 from encdb.text import counted, shown
 
-Where = dict[str, Any] | None
+type Where = dict[str, Any] | None
 _LISTED_FIELDS = 6
 _RECORDS_AT_ONCE = 1024
 # What `add` reads from each file. A table shows these only when asked, so that the user's own fields fit.
@@ -30,16 +30,16 @@ fields_option = click.option(
 html_option = click.option("--html", type=PATH, help="Write a contact sheet, which is not encrypted, to this file.")
 
 
-def _cells(record: "encdb.Record | encdb.Hit", fields: Sequence[str]) -> list[Any]:
+def _cells(record: encdb.Record | encdb.Hit, fields: Sequence[str]) -> list[Any]:
     return [record.id, *(record.metadata.get(name, "") for name in fields)]
 
 
-def _usual_fields(records: Sequence["encdb.Record | encdb.Hit"]) -> list[str]:
+def _usual_fields(records: Sequence[encdb.Record | encdb.Hit]) -> list[str]:
     names = {name: None for each in records for name in each.metadata if not (each.has_image and name in _OF_THE_FILE)}
     return list(names)[:_LISTED_FIELDS]
 
 
-def _queries(db: "encdb.Database", paths: Sequence[Path]) -> Iterator[tuple[list[str], "encdb.Trapdoors"]]:
+def _queries(db: encdb.Database, paths: Sequence[Path]) -> Iterator[tuple[list[str], encdb.Trapdoors]]:
     """For each file, the names of its queries and their trapdoors."""
     from encdb.cli.vectors import is_vector_file, read_vectors
     from encdb.extractors.images import MAX_BYTES
@@ -72,7 +72,7 @@ def _queries(db: "encdb.Database", paths: Sequence[Path]) -> Iterator[tuple[list
 @html_option
 @options.json_option
 def search(
-    db: "encdb.Database",
+    db: encdb.Database,
     paths: tuple[Path, ...],
     like: str | None,
     where: Where,
@@ -110,7 +110,7 @@ def search(
     _print_hits([(name, hit) for name, hits in results for hit in hits], len(results) > 1, fields, as_json)
 
 
-def _print_hits(hits: list[tuple[str, "encdb.Hit"]], named: bool, fields: list[str] | None, as_json: bool) -> None:
+def _print_hits(hits: list[tuple[str, encdb.Hit]], named: bool, fields: list[str] | None, as_json: bool) -> None:
     if as_json:
         print_json(
             {"query": name, "id": hit.id, "distance": hit.distance, "metadata": hit.metadata} for name, hit in hits
@@ -147,7 +147,7 @@ def _write_sheet(path: Path, title: str, sections: Sequence[tuple[str, Any]]) ->
     note(f"Wrote {path}, which is not encrypted.")
 
 
-def _save_image(record: "encdb.Record", folder: Path) -> Path:
+def _save_image(record: encdb.Record, folder: Path) -> Path:
     from encdb.database.export import file_name
 
     image = record.image()
@@ -164,7 +164,7 @@ def _save_image(record: "encdb.Record", folder: Path) -> Path:
 @click.argument("ids", metavar="ID...", nargs=-1, required=True)
 @click.option("-o", "--output", type=PATH, metavar="FOLDER", help="Save the original images here; - writes one out.")
 @options.json_option
-def get(db: "encdb.Database", ids: tuple[str, ...], output: Path | None, as_json: bool) -> None:
+def get(db: encdb.Database, ids: tuple[str, ...], output: Path | None, as_json: bool) -> None:
     """Show records, or save their original images.
 
     A photo may be named by a relative path. Saved files get harmless names, and replace nothing.
@@ -203,7 +203,7 @@ def get(db: "encdb.Database", ids: tuple[str, ...], output: Path | None, as_json
 @click.option("--ids", "form", flag_value="ids", help="Print only the ids, one on each line.")
 @click.option("--csv", "form", flag_value="csv", help="Print CSV with every field, safe to open in a spreadsheet.")
 @click.option("--json", "form", flag_value="json", help="Print JSON.")
-def list_(db: "encdb.Database", where: Where, limit: int | None, fields: list[str] | None, form: str | None) -> None:
+def list_(db: encdb.Database, where: Where, limit: int | None, fields: list[str] | None, form: str | None) -> None:
     """List records."""
     if form == "count":
         print(db.count(where))
@@ -232,7 +232,7 @@ def list_(db: "encdb.Database", where: Where, limit: int | None, fields: list[st
 @html_option
 @options.json_option
 def duplicates(
-    db: "encdb.Database",
+    db: encdb.Database,
     max_distance: float | None,
     where: Where,
     fields: list[str] | None,

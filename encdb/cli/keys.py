@@ -43,7 +43,7 @@ def passphrase(keyfile: Path, remove: bool) -> None:
     say(f"Changed the passphrase of {keyfile}." if new else f"{keyfile} now has no passphrase.")
 
 
-def _durable_key(path: Path, passphrase: str | None) -> "encdb.Key":
+def _durable_key(path: Path, passphrase: str | None) -> encdb.Key:
     """The key in an existing file, which may have been copied there a moment ago."""
     if not path.is_file():
         raise ValueError(f"{path} is not a regular file, and the new key must be safe on disk")
@@ -96,7 +96,7 @@ def rotate(location: str, new_keyfile: Path, key_file: Path | None, scheme: str 
 @click.argument("keyfile", type=PATH)
 @click.option("--role", type=click.Choice(["search", "read"]), default="search", help="search (default) or read.")
 @bare_option
-def grant(db: "encdb.Database", keyfile: Path, role: str, bare: bool) -> None:
+def grant(db: encdb.Database, keyfile: Path, role: str, bare: bool) -> None:
     """Write a key that can read one database and not change it.
 
     A search grant sees ids, metadata and vectors, and opens no image; a read grant opens everything. Its

@@ -15,7 +15,7 @@ from encdb.extractors.walk import is_photo, locate, printable, walk
 _PHOTO_KEYS = ("path", "filepath", "sourcefile", "file", "filename", "photo", "image", "id", "name")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
-Fields = dict[str, Any]
+type Fields = dict[str, Any]
 
 
 class Unmatched(NamedTuple):

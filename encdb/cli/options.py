@@ -38,7 +38,7 @@ host_option = click.option(
 )
 
 
-def open_database(location: str, key: "encdb.Key", **options: Any) -> "encdb.Database":
+def open_database(location: str, key: encdb.Key, **options: Any) -> encdb.Database:
     """It closes when the command ends."""
     announce_compiling()
     return click.get_current_context().with_resource(encdb.open(location, key, **options))
@@ -57,7 +57,7 @@ def with_database(command: Callable[..., None]) -> Callable[..., None]:
     return opened
 
 
-def ranking_host(db: "encdb.Database", url: str | None) -> "encdb.Host | None":
+def ranking_host(db: encdb.Database, url: str | None) -> encdb.Host | None:
     """The host at `url` if it is to rank. One that serves a scrambling extractor is connected to that instead."""
     if url is None:
         return None
@@ -70,7 +70,7 @@ def ranking_host(db: "encdb.Database", url: str | None) -> "encdb.Host | None":
     return None
 
 
-def stored_ids(db: "encdb.Database", typed: Iterable[str]) -> list[Any]:
+def stored_ids(db: encdb.Database, typed: Iterable[str]) -> list[Any]:
     """Ids as typed. A photo may also be named by a relative path to its file."""
     from encdb.ingest import file_id
 

@@ -18,7 +18,7 @@ _MEASURED_ROWS = 1000
 _WIDEST_COLUMN = 100
 _strict_json = json.JSONEncoder(allow_nan=False).encode
 
-Advance = Callable[[str, int, int | None], None]
+type Advance = Callable[[str, int, int | None], None]
 
 
 def say(text: str) -> None:

@@ -18,7 +18,7 @@ def can_prompt() -> bool:
     return sys.stdin.isatty() or sys.stderr.isatty()
 
 
-def unlock(path: Path | None, given: str | None = None) -> tuple["encdb.Key", str | None]:
+def unlock(path: Path | None, given: str | None = None) -> tuple[encdb.Key, str | None]:
     """The key in a file, and the passphrase that was used."""
     if path is None:
         raise click.UsageError("name the key file with --key or ENCDB_KEY; 'encdb keygen' makes one")
@@ -51,7 +51,7 @@ def choose(path: Path, variable: str, otherwise: str | None = None) -> str | Non
     return click.prompt(question, "", hide_input=True, confirmation_prompt=True, show_default=False, err=True) or None
 
 
-def save_new(key: "encdb.Key", path: Path, variable: str, bare: bool, otherwise: str | None = None) -> None:
+def save_new(key: encdb.Key, path: Path, variable: str, bare: bool, otherwise: str | None = None) -> None:
     """Write a key file durably, and prove that it reads back. With `bare`, it has no passphrase."""
     if os.path.lexists(path):
         raise FileExistsError(f"{path} already exists, and a key file is never overwritten")

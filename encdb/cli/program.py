@@ -79,7 +79,7 @@ class Program(click.Group):
         except click.UsageError as error:
             command = error.ctx.command_path if error.ctx else "encdb"
             message, code = f"{error.format_message().rstrip('.')} (see '{command} --help')", BAD_INPUT
-        except (KeyboardInterrupt, click.Abort):
+        except KeyboardInterrupt, click.Abort:
             message, code = "interrupted; nothing is half written", INTERRUPTED
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit

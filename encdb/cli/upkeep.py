@@ -25,7 +25,7 @@ def target_options(location: str) -> dict[str, Any]:
 @options.where_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first. Only --where on a terminal asks.")
 @options.json_option
-def delete(db: "encdb.Database", ids: tuple[str, ...], where: dict[str, Any] | None, yes: bool, as_json: bool) -> None:
+def delete(db: encdb.Database, ids: tuple[str, ...], where: dict[str, Any] | None, yes: bool, as_json: bool) -> None:
     """Delete records by id or by filter.
 
     If an id is missing, nothing is deleted. 'encdb list' with the same --where shows what would go, and
@@ -45,7 +45,7 @@ def delete(db: "encdb.Database", ids: tuple[str, ...], where: dict[str, Any] | N
 @click.command()
 @options.with_database
 @options.json_option
-def info(db: "encdb.Database", as_json: bool) -> None:
+def info(db: encdb.Database, as_json: bool) -> None:
     """Show a database's settings, counts and size."""
     stats = {"location": db.location, **db.stats()}
     if as_json:
@@ -61,7 +61,7 @@ def info(db: "encdb.Database", as_json: bool) -> None:
 @options.with_database
 @click.option("--min-version", type=click.IntRange(min=0), metavar="N", help="Fail if rolled back to before N.")
 @options.json_option
-def check(db: "encdb.Database", as_json: bool) -> None:
+def check(db: encdb.Database, as_json: bool) -> None:
     """Verify every block, and the index against the records."""
     with progress("Checking"):
         db.check()
@@ -72,7 +72,7 @@ def check(db: "encdb.Database", as_json: bool) -> None:
 @click.command()
 @options.with_database
 @click.argument("target", type=LOCATION)
-def backup(db: "encdb.Database", target: str) -> None:
+def backup(db: encdb.Database, target: str) -> None:
     """Copy a database, still encrypted, while it is in use.
 
     TARGET is a new folder or URL. The backup is a database like any other, under the same key.
@@ -84,7 +84,7 @@ def backup(db: "encdb.Database", target: str) -> None:
 
 @click.command()
 @options.with_database
-def compact(db: "encdb.Database") -> None:
+def compact(db: encdb.Database) -> None:
     """Erase what was deleted, and shrink the files."""
     with progress("Compacting"):
         db.compact()
@@ -96,7 +96,7 @@ def compact(db: "encdb.Database") -> None:
 @click.argument("folder", type=PATH)
 @options.where_option
 @options.json_option
-def export(db: "encdb.Database", folder: Path, where: dict[str, Any] | None, as_json: bool) -> None:
+def export(db: encdb.Database, folder: Path, where: dict[str, Any] | None, as_json: bool) -> None:
     """Write records, vectors and images out, unencrypted.
 
     FOLDER must be new or empty. It gets records.jsonl, vectors.npy in the same order, and images/.

@@ -15,7 +15,7 @@ def is_vector_file(path: Path) -> bool:
     return path.suffix.lower() in (".npy", *_ELEMENTS) and not path.is_dir()
 
 
-def read_vectors(paths: Sequence[Path], db: "encdb.Database") -> np.ndarray:
+def read_vectors(paths: Sequence[Path], db: encdb.Database) -> np.ndarray:
     """The rows of all the files, checked against the database. An error names the file and its row."""
     parts = []
     for path in paths:

@@ -20,7 +20,7 @@ MAX_COST = {"memory_cost": 1 << 21, "iterations": 16, "lanes": 16}
 MAX_FILE_BYTES = 1 << 14
 NONCE = bytes(12)  # each wrapping key comes from a fresh salt and is used once
 
-StrPath = str | os.PathLike[str]
+type StrPath = str | os.PathLike[str]
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -87,7 +87,7 @@ def _parse(path: StrPath) -> dict[str, Any]:
             raise FormatVersionError(f"{path} is a key file of format {fields['encdb_key']}; upgrade encdb")
         if fields.pop("checksum") == _checksum(fields):
             return dict(fields)
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except ValueError, KeyError, TypeError, RecursionError:
         pass
     raise IntegrityError(f"{path} is not an encdb key file, or is damaged")
 

@@ -63,7 +63,7 @@ class Keyring(Secret):
             raise AccessError("a search grant cannot open images; pass key= from the owner's image_keys()")
         return derive(self.images, salt)
 
-    def grant(self, role: str) -> "Key":
+    def grant(self, role: str) -> Key:
         if role not in ROLES:
             raise ValueError(f"a grant is 'search' or 'read', not {role!r}")
         self.require_owner()
@@ -73,7 +73,7 @@ class Keyring(Secret):
 def verify_signature(verify_key: bytes, signature: bytes, message: bytes) -> None:
     try:
         Ed25519PublicKey.from_public_bytes(verify_key).verify(signature, message)
-    except (InvalidSignature, ValueError):
+    except InvalidSignature, ValueError:
         raise IntegrityError("the database's root is damaged or was altered: its signature does not hold") from None
 
 
@@ -86,11 +86,11 @@ class Key(Secret):
         self._secret = secret
 
     @classmethod
-    def generate(cls) -> "Key":
+    def generate(cls) -> Key:
         return cls(os.urandom(KEY_BYTES))
 
     @classmethod
-    def from_bytes(cls, secret: bytes) -> "Key":
+    def from_bytes(cls, secret: bytes) -> Key:
         """A key from 32 random bytes, or from what `to_bytes` returned. A password is not a key."""
         if not isinstance(secret, bytes | bytearray | memoryview):
             raise TypeError(f"a key is made from bytes, not {type(secret).__name__}")
@@ -99,7 +99,7 @@ class Key(Secret):
         try:
             fields: Any = msgpack.unpackb(secret)
             return cls(Keyring(**fields, signing=None))
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise ValueError(f"a key is {KEY_BYTES} random bytes or an exported grant; got {len(secret)}") from None
 
     def to_bytes(self) -> bytes:
@@ -110,7 +110,7 @@ class Key(Secret):
         return msgpack.packb({name: getattr(self._secret, name) for name in names})
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], passphrase: str | None = None) -> "Key":
+    def load(cls, path: str | os.PathLike[str], passphrase: str | None = None) -> Key:
         """Read a key file. Raises `WrongKeyError` for a wrong or missing passphrase."""
         return cls.from_bytes(keyfile.read(path, passphrase))
 

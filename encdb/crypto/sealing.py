@@ -46,7 +46,7 @@ class Sealer(Secret):
                 ciphers[message[:_SALT]].decrypt(message[12:_HEAD], memoryview(message)[_HEAD:], self._context)
                 for message in messages
             ]
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise IntegrityError("sealed data is damaged, altered or from another database") from None
 
     def seal(self, *parts: bytes | memoryview) -> bytes:

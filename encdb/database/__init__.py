@@ -44,7 +44,7 @@ def create(
     dim: int | None = None,
     metric: str | None = None,
     scheme: str | None = None,
-    extractor: "str | Extractor | None" = None,
+    extractor: "str | Extractor | None" = None,  # noqa: UP037
     preset: str | None = None,
     model: str | os.PathLike[str] | None = None,
     published: bool = False,
@@ -108,7 +108,7 @@ def open(
     min_version: int | None = None,
     cache_bytes: int | None = None,
     weights: str | os.PathLike[str] | None = None,
-    extractor: "Extractor | None" = None,
+    extractor: "Extractor | None" = None,  # noqa: UP037
     **store_options: Any,
 ) -> Database:
     """Open the database at a path or URL.

@@ -57,7 +57,7 @@ def _read(row: int, source: Any) -> bytes:
 
 
 def extract_all(
-    extractor: "Extractor", images: Any, *, thumbnails: bool, executor: Executor | None, ids: Any = None
+    extractor: Extractor, images: Any, *, thumbnails: bool, executor: Executor | None, ids: Any = None
 ) -> tuple[np.ndarray, np.ndarray | None, list[bytes | None]]:
     """Vectors, codes and thumbnails of an iterable of image files, of which only a few are in memory at once."""
     vectors, codes, small = [], [], []
@@ -91,7 +91,7 @@ class Incoming:
                 raise ImageError(f"row {row}: {self._images[row]} changed while it was being added")
         return data
 
-    def extract(self, extractor: "Extractor", executor: Executor | None) -> tuple[np.ndarray, np.ndarray | None]:
+    def extract(self, extractor: Extractor, executor: Executor | None) -> tuple[np.ndarray, np.ndarray | None]:
         images = map(self._image, range(len(self.ids)))
         vectors, codes, made = extract_all(extractor, images, thumbnails=True, executor=executor)
         self._thumbnails = [given or each for given, each in zip(self._thumbnails, made, strict=True)]

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _FIT_SAMPLE = 2000
 
 
-def make_extractor(extractor: "str | Extractor", **options: Any) -> "Extractor":
+def make_extractor(extractor: str | Extractor, **options: Any) -> Extractor:
     from encdb import extractors
 
     if isinstance(extractor, str):
@@ -32,7 +32,7 @@ def make_extractor(extractor: "str | Extractor", **options: Any) -> "Extractor":
     return extractor
 
 
-def require_scheme(extractor: "Extractor | None", scheme: str) -> None:
+def require_scheme(extractor: Extractor | None, scheme: str) -> None:
     if extractor and scheme not in extractor.schemes:
         reason = f": {extractor.scheme_reason}" if hasattr(extractor, "scheme_reason") else ""
         raise ValueError(f"{extractor.name} works only under {' or '.join(extractor.schemes)}, not {scheme}{reason}")
@@ -63,7 +63,7 @@ class Extracting(Reading):
         extractor.fit(images if isinstance(images, Sequence) else list(images), labels)
         self.reindex(extractor)
 
-    def reindex(self, extractor: "str | Extractor", *, executor: Executor | None = None) -> None:
+    def reindex(self, extractor: "str | Extractor", *, executor: Executor | None = None) -> None:  # noqa: UP037
         """Compute every vector again from the stored images, with another extractor.
 
         One that needs fitting is fitted on a sample of them. The change is one commit at the end, so an

@@ -17,7 +17,7 @@ from encdb.results import Id, Record
 if TYPE_CHECKING:
     from encdb.extractors import Extractor
 
-Where = Mapping[str, Any] | None
+type Where = Mapping[str, Any] | None
 _RECORDS_AT_ONCE = 1024
 
 
@@ -62,10 +62,10 @@ class Reading:
         return self._owner.latest().version
 
     @property
-    def extractor(self) -> "Extractor | None":
+    def extractor(self) -> Extractor | None:
         return self._owner.read(self._extractor_of)
 
-    def _extractor_of(self, snapshot: KeyedSnapshot) -> "Extractor | None":
+    def _extractor_of(self, snapshot: KeyedSnapshot) -> Extractor | None:
         if (state := snapshot.extractor_state) is None:
             return None
         if self._extractor is None or self._extractor[0] != state:
@@ -74,7 +74,7 @@ class Reading:
             self._extractor = state, restore(state, weights=self._weights)
         return self._extractor[1]
 
-    def _need_extractor(self, snapshot: KeyedSnapshot) -> "Extractor":
+    def _need_extractor(self, snapshot: KeyedSnapshot) -> Extractor:
         if (extractor := self._extractor_of(snapshot)) is None:
             raise ExtractorError("this database has no extractor, so it takes vectors; create it with extractor=")
         return extractor
@@ -88,7 +88,7 @@ class Reading:
     def __contains__(self, id: object) -> bool:
         try:
             ids = checked_ids([id], distinct=False)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return False
         return bool(self._owner.read_eagerly(KeyedSnapshot.find, ids)[0] >= 0)
 

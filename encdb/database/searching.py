@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -20,9 +20,8 @@ from encdb.index.rerank import exact_distances
 from encdb.inputs import as_array, checked_codes, checked_vectors, ordinary_bytes, search_sizes, whole_number
 from encdb.reply import Replies, Reply
 from encdb.results import Batch, Hits, Id, hits_of
-from encdb.trapdoor import Q, Queries, Trapdoor, Trapdoors, issue
+from encdb.trapdoor import Queries, Trapdoor, Trapdoors, issue
 
-T = TypeVar("T")
 # Over a network, a trapdoor is made for the version last seen if that is this recent, which saves a round trip.
 _TRUSTED_SECONDS = 300
 NEAR_IDENTICAL = 0.05  # the default cosine distance of `duplicates`
@@ -73,7 +72,7 @@ class Searching(Reading):
             return known
         return owner.read(lambda snapshot: (not snapshot.hosted or snapshot.issuer) and snapshot)
 
-    def _issue(self, kind: type[Q], queries: Any, codes: Any) -> Q:
+    def _issue[Q: Queries](self, kind: type[Q], queries: Any, codes: Any) -> Q:
         if isinstance(queries, list | tuple) and queries and _is_image(queries[0]):
             from encdb.extractors import read_image
 
@@ -180,7 +179,7 @@ class Searching(Reading):
         return Batch(self._owner, found.within(None if limit is None else _checked_distance(limit)))[0]
 
     @staticmethod
-    def _retried(search: Callable[[], T]) -> T:
+    def _retried[T](search: Callable[[], T]) -> T:
         """A trapdoor is made for the version last seen. If the search meets a rotation, it has seen the new one."""
         try:
             return search()

@@ -15,7 +15,7 @@ from encdb.errors import ExtractorError
 from encdb.inputs import checked_ids
 from encdb.results import Id
 
-Metadata = Sequence[Mapping[str, Any] | None]
+type Metadata = Sequence[Mapping[str, Any] | None]
 
 
 class Writing(Reading):

@@ -25,7 +25,7 @@ _GROWTH = 4  # address space, not memory, that an arena of rows reserves for a g
 _OBJECT_BYTES = 64  # what Python adds to a string
 _READ_BYTES = 1 << 23
 
-Decoded = tuple[list[Any] | None, np.ndarray | None, list[Any] | None]
+type Decoded = tuple[list[Any] | None, np.ndarray | None, list[Any] | None]
 """A group's ids, vectors and extras, each None if it has none."""
 
 
@@ -60,7 +60,7 @@ class LeafCache:
         self.capacity = min(budget // slab_bytes, int(HEADROOM * (rows // codes.LANES + nodes)) + 256)
         self.filled = LeafArena(0, self.code_bytes, self.detail_stride), np.full((nodes, 2), -1, np.int32)
 
-    def inherit(self, old: "LeafCache") -> None:
+    def inherit(self, old: LeafCache) -> None:
         arena, leaf_spans = old.filled
         leaf_spans = _resized(leaf_spans, len(self.filled[1]))
         keys, pages = self._table.changes(old._table)
@@ -132,7 +132,7 @@ class RowCache:
         self.filled = RowArena(0, stride, id_dtype, sketched), np.full(groups, -1, np.int32)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # told to `unbind` when the arena is replaced
 
-    def inherit(self, old: "RowCache") -> None:
+    def inherit(self, old: RowCache) -> None:
         arena, slots = old.filled
         if (old.stride, old._id_dtype) == (self.stride, self._id_dtype):
             slots = _resized(slots, len(self.filled[1]))

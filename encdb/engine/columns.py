@@ -49,7 +49,7 @@ def _split(number: float) -> tuple[float, int]:
 class Column:
     """A number is a float and a remainder. Any other value is a code into a dictionary that only grows."""
 
-    def __init__(self, groups: Run, size: int, old: "Column | None") -> None:
+    def __init__(self, groups: Run, size: int, old: Column | None) -> None:
         self._groups = groups
         self._kinds, self._numbers, self._codes = np.zeros(size, np.uint8), np.zeros(size), np.zeros(size, np.int32)
         self._dictionary: dict[str | bytes, int] = old._dictionary if old else {}
@@ -60,7 +60,7 @@ class Column:
             self._codes[kept] = old._codes[kept]
 
     @classmethod
-    def update(cls, snapshot: "KeyedSnapshot", columns: dict[str, "Column | None"]) -> dict[str, "Column"]:
+    def update(cls, snapshot: KeyedSnapshot, columns: dict[str, Column | None]) -> dict[str, Column]:
         """The columns as of `snapshot`, reading only the groups of rows that changed since each was made."""
         groups, group_rows = snapshot.groups, snapshot.settings.group_rows
         current = {field: column for field, column in columns.items() if column and column._groups is groups}

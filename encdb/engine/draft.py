@@ -34,7 +34,7 @@ from encdb.lazy import cached_property
 SAMPLE_ROWS = 1024
 _OVERLAPPED_ROWS = 256
 
-Reader = Callable[[np.ndarray], Records]
+type Reader = Callable[[np.ndarray], Records]
 """Gives the records at some positions of a batch."""
 
 

@@ -15,7 +15,7 @@ _MAX_OPERAND = 1 << 24  # items and characters
 _ORDER = {"$lt": operator.lt, "$lte": operator.le, "$gt": operator.gt, "$gte": operator.ge}
 _OPERATORS = ("$eq", "$ne", "$in", "$nin", *_ORDER, "$exists", "$not")
 
-Test = Callable[[Mapping[str, Column]], Any]
+type Test = Callable[[Mapping[str, Column]], Any]
 
 
 class Filter:

@@ -16,7 +16,7 @@ class Found(NamedTuple):
     counts: np.ndarray
 
     @classmethod
-    def read(cls, arena: RowArena | None, answers: np.ndarray) -> "Found":
+    def read(cls, arena: RowArena | None, answers: np.ndarray) -> Found:
         """From the kernel's answers."""
         assert arena is not None
         k = answers.shape[1] // 3
@@ -24,24 +24,24 @@ class Found(NamedTuple):
         ids = answers[:, 2 * k : -1] if arena.numbered else arena.ids[slots]
         return cls(ids, None if arena.extras is None else arena.extras[slots], distances, answers[:, -1])
 
-    def select(self, queries: np.ndarray | slice) -> "Found":
+    def select(self, queries: np.ndarray | slice) -> Found:
         extras = None if self.extras is None else self.extras[queries]
         return Found(self.ids[queries], extras, self.distances[queries], self.counts[queries])
 
-    def reorder(self, order: np.ndarray) -> "Found":
+    def reorder(self, order: np.ndarray) -> Found:
         """Each query's hits at the positions in its row of `order`."""
         chosen = np.arange(len(order))[:, None], order
         extras = None if self.extras is None else self.extras[chosen]
         return Found(self.ids[chosen], extras, self.distances[chosen], np.minimum(self.counts, order.shape[1]))
 
-    def within(self, limit: float | None) -> "Found":
+    def within(self, limit: float | None) -> Found:
         if limit is None:
             return self
         near = (self.distances <= limit) & (np.arange(self.ids.shape[1]) < self.counts[:, None])
         return self.reorder((~near).argsort(axis=1, kind="stable"))._replace(counts=near.sum(axis=1))
 
     @classmethod
-    def join(cls, parts: list["Found"], axis: int = 0) -> "Found":
+    def join(cls, parts: list[Found], axis: int = 0) -> Found:
         """More queries (axis 0), or more hits for the same queries (1)."""
         if len(parts) == 1:
             return parts[0]

@@ -71,7 +71,7 @@ class Hosted:
         self._versions = _Unlocked(store, cache_bytes, b"", b"", b"")
 
     @classmethod
-    def connect(cls, store: Store, cache_bytes: int | None) -> "Hosted":
+    def connect(cls, store: Store, cache_bytes: int | None) -> Hosted:
         try:
             if (raw := store.root()) is None:
                 raise DatabaseNotFoundError(f"there is no database at {store.location}")

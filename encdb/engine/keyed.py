@@ -1,7 +1,7 @@
 """One version of a database, as its key holder sees it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +28,6 @@ from encdb.index.tree import Tree
 from encdb.inputs import checked_ids
 from encdb.lazy import cached_property
 
-T = TypeVar("T")
 ID_KEY = (1 << 63) - 1  # the bits of a fingerprint's first half that key the `ids` table
 _KEPT_FILTERS = 8
 _EXACT_MATCHES = 400  # a filter with up to this many matches ranks them all
@@ -60,7 +59,7 @@ class KeyedSnapshot(Snapshot):
         private: State,
         tables: dict[str, Table],
         cache_bytes: int,
-        previous: "KeyedSnapshot | None",
+        previous: KeyedSnapshot | None,
     ) -> None:
         super().__init__(raw, blocks, shared, tables, cache_bytes, previous)
         self.ring, self.private = ring, private
@@ -75,7 +74,7 @@ class KeyedSnapshot(Snapshot):
         self.last_search: Repeat | None = None
         self._filtered: dict[bytes, tuple[Searcher | Scanner, int]] = {}
 
-    def blob(self, name: str, parse: Callable[[bytes], T]) -> T:
+    def blob[T](self, name: str, parse: Callable[[bytes], T]) -> T:
         names = self.private["blobs"][name]
         if name not in self._caches or self._caches[name][0] != names:
             self._caches[name] = names, parse(self.blocks.read_chunked("blob", names))

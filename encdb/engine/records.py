@@ -25,11 +25,11 @@ class Records(NamedTuple):
     vectors: np.ndarray  # float32 (rows, dim), contiguous
     extras: np.ndarray  # objects: `Extras.to_bytes()`
 
-    def take(self, which: np.ndarray | slice) -> "Records":
+    def take(self, which: np.ndarray | slice) -> Records:
         return Records(self.ids[which], self.vectors[which], self.extras[which])
 
     @classmethod
-    def join(cls, parts: Sequence["Records"]) -> "Records":
+    def join(cls, parts: Sequence[Records]) -> Records:
         return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -41,7 +41,7 @@ class Extras(NamedTuple):
     code: bytes | None = None  # a learned hash, packed
 
     @classmethod
-    def parse(cls, data: bytes | None) -> "Extras":
+    def parse(cls, data: bytes | None) -> Extras:
         return cls() if data is None else cls(*unpack(data))
 
     def to_bytes(self) -> bytes | None:
@@ -106,7 +106,7 @@ def seal_envelopes(blocks: Blocks, records: Records) -> list[bytes]:
         return len(head).to_bytes(4, "little") + head + bytes(-len(head) % _ENVELOPE_STEP) + vector.tobytes()
 
     heads = map(packer(), zip(records.ids.tolist(), records.extras.tolist(), strict=True))
-    return blocks.sealers["record"].seal_each(map(plain, heads, records.vectors))
+    return blocks.sealers["record"].seal_each(map(plain, heads, records.vectors, strict=True))
 
 
 def open_envelopes(blocks: Blocks, envelopes: Sequence[bytes], dim: int) -> tuple[list[Any], np.ndarray, list[Any]]:

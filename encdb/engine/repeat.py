@@ -13,7 +13,7 @@ from encdb.engine.searcher import Searcher
 
 _ZERO = array("q", [0])
 
-Answer = tuple[list[Any], "array[int]", np.ndarray | None]
+type Answer = tuple[list[Any], array[int], np.ndarray | None]
 """One query's ids, the bits of its float64 distances, and its extras."""
 
 

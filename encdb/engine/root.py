@@ -15,7 +15,7 @@ _PREFIX = _MAGIC + FORMAT.to_bytes(2, "little")
 _HEADER = struct.Struct("<6sH16s32s32sI")
 _SIGNATURE_BYTES = 64
 
-State = dict[str, Any]
+type State = dict[str, Any]
 
 
 class Root(NamedTuple):
@@ -28,7 +28,7 @@ class Root(NamedTuple):
     private: bytes
 
     @classmethod
-    def parse(cls, raw: bytes, location: str) -> "Root":
+    def parse(cls, raw: bytes, location: str) -> Root:
         if len(raw) < _HEADER.size + _SIGNATURE_BYTES or not raw.startswith(_MAGIC):
             raise IntegrityError(f"the root of {location} is damaged, or is not encdb's")
         _, version, database, verify, check, shared_size = _HEADER.unpack_from(raw)

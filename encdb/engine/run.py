@@ -26,28 +26,28 @@ class Run(NamedTuple):
     alive: np.ndarray  # bool
 
     @classmethod
-    def empty(cls, width: int) -> "Run":
+    def empty(cls, width: int) -> Run:
         return cls(np.empty(0, np.int64), np.empty((0, width), np.uint8), np.empty(0, bool))
 
     @classmethod
-    def of(cls, entries: Mapping[int, bytes | None], width: int) -> "Run":
+    def of(cls, entries: Mapping[int, bytes | None], width: int) -> Run:
         keys, blank = sorted(entries), bytes(width)
         values = np.frombuffer(b"".join([entries[key] or blank for key in keys]), np.uint8).reshape(-1, width)
         return cls(np.array(keys, np.int64), values, np.array([entries[key] is not None for key in keys], bool))
 
     @classmethod
-    def parse(cls, data: bytes | memoryview, width: int) -> "Run":
+    def parse(cls, data: bytes | memoryview, width: int) -> Run:
         count = len(data) // (9 + width)
         values = np.frombuffer(data, np.uint8, count * width, 9 * count).reshape(count, width)
         return cls(np.frombuffer(data, "<i8", count), values, np.frombuffer(data, bool, count, 8 * count))
 
     @classmethod
-    def join(cls, runs: Sequence["Run"]) -> "Run":
+    def join(cls, runs: Sequence[Run]) -> Run:
         """Runs whose keys do not overlap, in their order."""
         return runs[0] if len(runs) == 1 else cls(*map(np.concatenate, zip(*runs, strict=True)))
 
     @classmethod
-    def merge(cls, runs: Sequence["Run"]) -> "Run":
+    def merge(cls, runs: Sequence[Run]) -> Run:
         """One run in which, of equal keys, the latest run's entry stands."""
         runs = [run for run in runs if run.size] or runs[:1]
         if len(runs) == 1:
@@ -68,10 +68,10 @@ class Run(NamedTuple):
     def to_bytes(self, start: int = 0, end: int | None = None) -> bytes:
         return self.keys[start:end].tobytes() + self.alive[start:end].tobytes() + self.values[start:end].tobytes()
 
-    def take(self, positions: np.ndarray) -> "Run":
+    def take(self, positions: np.ndarray) -> Run:
         return Run(self.keys[positions], self.values.take(positions, axis=0), self.alive[positions])
 
-    def living(self) -> "Run":
+    def living(self) -> Run:
         return self if self.alive.all() else self.take(np.flatnonzero(self.alive))
 
     def find(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +82,7 @@ class Run(NamedTuple):
         which = (self.keys.take(positions, mode="clip") == keys).nonzero()[0]
         return which, positions[which]
 
-    def within(self, pages: np.ndarray, shift: int) -> "Run":
+    def within(self, pages: np.ndarray, shift: int) -> Run:
         """The entries whose keys, shifted right, are among the ascending `pages`."""
         starts = self.keys.searchsorted(pages << shift)
         ends = self.keys.searchsorted(pages << shift | (1 << shift) - 1, "right")

@@ -12,11 +12,12 @@ from encdb.engine.locks import ForkSafeLock
 from encdb.index import exact, search
 from encdb.index.beam import Beam
 from encdb.index.descent import TREE
-from encdb.index.jit import cores, parallel, spans
+from encdb.index.jit import parallel, spans
 from encdb.index.kmeans import likeness_order
 from encdb.index.layout import Layout, round_up
 from encdb.index.space import Space
 from encdb.index.view import NEEDS, VIEW
+from encdb.machine import cores
 
 _NO_TREE = Layout(TREE)
 _NO_LEAVES = np.empty(0, np.int64)

@@ -28,7 +28,7 @@ def probes_for(calibrated: int, k: int) -> int:
 class Index:
     """A tree with its caches: the key holder's plain one, or the protected one for a host."""
 
-    def __init__(self, snapshot: "Snapshot", ranking: Ranking, tree: Tree, leaves: LeafCache, rows: RowCache) -> None:
+    def __init__(self, snapshot: Snapshot, ranking: Ranking, tree: Tree, leaves: LeafCache, rows: RowCache) -> None:
         self.ranking, self.tree, self.leaves, self.rows = ranking, tree, leaves, rows
         self._lock, self._groups = snapshot.blocks.lock, snapshot.tables["groups"]
         self._searchers: dict[int, Searcher] = {}
@@ -64,7 +64,7 @@ class Snapshot:
         shared: State,
         tables: dict[str, Table],
         cache_bytes: int,
-        previous: "Snapshot | None",
+        previous: Snapshot | None,
     ) -> None:
         self.raw, self.blocks, self.shared, self.tables, self.cache_bytes = raw, blocks, shared, tables, cache_bytes
         self.version: int = shared["version"]
@@ -74,7 +74,7 @@ class Snapshot:
         self._caches: dict[str, Any] = dict(previous._caches) if previous and related else {}
 
     @staticmethod
-    def restore_tables(blocks: Blocks, state: State, previous: "Snapshot | None") -> dict[str, Table]:
+    def restore_tables(blocks: Blocks, state: State, previous: Snapshot | None) -> dict[str, Table]:
         known = previous.tables if previous and previous.blocks is blocks else {}
         return {kind: Table.restore(blocks, kind, each, known.get(kind)) for kind, each in state["tables"].items()}
 

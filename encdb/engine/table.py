@@ -33,7 +33,7 @@ class Segment:
         self.names, self.size, self.loaded = names, size, run
 
     @classmethod
-    def write(cls, writer: BlockWriter, kind: str, run: Run) -> "Segment":
+    def write(cls, writer: BlockWriter, kind: str, run: Run) -> Segment:
         names = writer.put_chunked(kind, run.to_bytes()) if run.size else b""
         return cls(writer.blocks, kind, run.values.shape[1], names, run.size, run)
 
@@ -68,11 +68,11 @@ class Table:
     unsaved: tuple[Run, ...] = ()  # changes since the tail filled
 
     @classmethod
-    def create(cls, blocks: Blocks, kind: str, width: int, shift: int) -> "Table":
+    def create(cls, blocks: Blocks, kind: str, width: int, shift: int) -> Table:
         return cls.restore(blocks, kind, [width, shift, 0, [b"", 0], [], [[], []]], None)
 
     @classmethod
-    def restore(cls, blocks: Blocks, kind: str, state: list[Any], previous: "Table | None") -> "Table":
+    def restore(cls, blocks: Blocks, kind: str, state: list[Any], previous: Table | None) -> Table:
         width, shift, entries, directory, log, tail = state
         known = {segment.names: segment for segment in previous.log} if previous else {}
         if previous and entries and previous.base.directory.names == directory[0]:
@@ -155,7 +155,7 @@ class Table:
                 return run.values[position].tobytes() if run.alive[position] else None
         return None
 
-    def changes(self, old: "Table") -> tuple[np.ndarray, np.ndarray]:
+    def changes(self, old: Table) -> tuple[np.ndarray, np.ndarray]:
         """Keys and whole pages that cover all that differs from what was read of `old`. The shift must be fixed."""
         runs = [self._tail_run, old._tail_run, *(segment.run for segment in self.log if segment not in old.log)]
         runs += [segment.loaded for segment in old.log if segment.loaded and segment not in self.log]
@@ -167,7 +167,7 @@ class Table:
             pages = np.setdiff1d(np.union1d(before.keys, after.keys), same)
         return np.concatenate([run.keys for run in runs]), pages
 
-    def _with(self, keys: np.ndarray, values: np.ndarray | None) -> "Table":
+    def _with(self, keys: np.ndarray, values: np.ndarray | None) -> Table:
         count, width, tail, unsaved = len(keys), self.width, self.tail, self.unsaved
         if not count:
             return self
@@ -181,14 +181,14 @@ class Table:
             unsaved = (*unsaved, run.take(keys.argsort()))
         return Table(self.blocks, self.kind, width, self.base, self.log, tail, unsaved)
 
-    def put(self, keys: np.ndarray, values: np.ndarray) -> "Table":
+    def put(self, keys: np.ndarray, values: np.ndarray) -> Table:
         """Set distinct keys. `values` has one row of `width` bytes, of any type, for each."""
         return self._with(keys, values)
 
-    def remove(self, keys: np.ndarray) -> "Table":
+    def remove(self, keys: np.ndarray) -> Table:
         return self._with(keys, None)
 
-    def save(self, writer: BlockWriter, *, fold: bool = False) -> "Table":
+    def save(self, writer: BlockWriter, *, fold: bool = False) -> Table:
         if not self.unsaved and not (fold and (self.log or self.tail)):
             return self
         run, log, entry_bytes = Run.merge([self._tail_run, *self.unsaved]), list(self.log), 9 + self.width
@@ -216,7 +216,7 @@ class Table:
         staying[order[sizes[order].cumsum() <= most]] = True
         return np.repeat(staying & (2 * sizes * self.base.directory.size < self.base.entries), sizes)
 
-    def _fold(self, writer: BlockWriter, recent: Run) -> "Table":
+    def _fold(self, writer: BlockWriter, recent: Run) -> Table:
         base, directory = self.base, self.base.directory.run
         writer.drop(split_names(b"".join(segment.names for segment in (base.directory, *self.log))))
         shift, entries = base.shift, base.entries

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from encdb.engine.blocks import MissingBlockError
 from encdb.engine.cache import default_cache_bytes
@@ -16,8 +16,6 @@ from encdb.errors import DatabaseClosedError, DatabaseNotFoundError, RollbackErr
 from encdb.inputs import whole_number
 from encdb.storage.base import Store
 
-S = TypeVar("S", bound=Snapshot)
-T = TypeVar("T")
 _READ_ATTEMPTS = 50
 
 
@@ -34,7 +32,7 @@ def checked_cache_bytes(value: int | None) -> int:
     return default_cache_bytes() if value is None else whole_number(value, "cache_bytes")
 
 
-class Versions(ABC, Generic[S]):
+class Versions[S: Snapshot](ABC):
     def __init__(self, store: Store, cache_bytes: int | None) -> None:
         self.store = store
         self.cache_bytes = checked_cache_bytes(cache_bytes)
@@ -80,14 +78,14 @@ class Versions(ABC, Generic[S]):
             self.checked = time.monotonic()
         return seen if seen is not None and seen.raw == raw else self.at(raw, seen)
 
-    def read(self, work: Callable[..., T], *arguments: Any) -> T:
+    def read[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """`work(snapshot, *arguments)` on the latest version. It may be called more than once."""
         try:
             return work(self.latest(), *arguments)
         except MissingBlockError:
             return self.read_pinned(work, *arguments)
 
-    def read_pinned(self, work: Callable[..., T], *arguments: Any) -> T:
+    def read_pinned[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """As `read`, for work so long that a busy writer would never let it finish."""
         self.ensure_open()
         for _ in range(_READ_ATTEMPTS):
@@ -100,7 +98,7 @@ class Versions(ABC, Generic[S]):
                         raise
         raise StorageError(f"{self.store.location} changes faster than it can be read")
 
-    def read_eagerly(self, work: Callable[..., T], *arguments: Any) -> T:
+    def read_eagerly[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """As `read`, but over a network it starts on the known version while it asks whether that is the latest."""
         if not self.store.remote or (seen := self.known) is None:
             return self.read(work, *arguments)

@@ -13,7 +13,8 @@ from PIL import Image
 
 from encdb.errors import ExtractorError, FormatVersionError, ImageError, MissingExtraError
 from encdb.extractors.images import ImageSource, decode, read_image, thumbnail
-from encdb.extractors.pipeline import batches, cores, map_ahead
+from encdb.extractors.pipeline import batches, map_ahead
+from encdb.machine import cores
 
 STATE_FORMAT = 1
 _REMOTE_BATCHES_AHEAD = 64

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from encdb.errors import EncdbError, ImageError
 from encdb.extras import needs
 
-ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
+type ImageSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
 
 MAX_BYTES = 512 << 20
 MAX_PIXELS = 1 << 28
@@ -139,7 +139,7 @@ def _decoding() -> Iterator[None]:
             yield
     except EncdbError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise ImageError(f"the number of pixels is over the limit of {MAX_PIXELS:,}") from None
     except UnidentifiedImageError:
         raise ImageError("cannot be decoded: its header is damaged or cut short") from None

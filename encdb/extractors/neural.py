@@ -35,7 +35,7 @@ class Neural(Extractor):
         self._expected: str | None = None
 
     @cached_property
-    def backbones(self) -> "list[Backbone]":
+    def backbones(self) -> list[Backbone]:
         from encdb.extractors.backbone import Backbone
 
         found = [Backbone(name, self.side, self.options["weights"]) for name in self.models]
@@ -108,5 +108,5 @@ def join(parts: list[np.ndarray]) -> np.ndarray:
     return unit(np.hstack([unit(part) for part in parts]))
 
 
-def _fingerprint(backbones: "list[Backbone]") -> str:
+def _fingerprint(backbones: list[Backbone]) -> str:
     return "; ".join(["whole frame, bicubic", *(backbone.fingerprint() for backbone in backbones)])

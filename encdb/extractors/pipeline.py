@@ -1,23 +1,14 @@
 """Ordered, bounded fan-out over an executor."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 BATCH_BYTES = 32 << 20
 AHEAD_BYTES = 256 << 20
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def batches(items: Iterable[Item], count: int, size: Callable[[Item], int] = lambda _: 0) -> Iterator[list[Item]]:
+def batches[Item](items: Iterable[Item], count: int, size: Callable[[Item], int] = lambda _: 0) -> Iterator[list[Item]]:
     """Lists of `count` items, cut short once they hold `BATCH_BYTES`."""
     batch: list[Item] = []
     held = 0
@@ -31,7 +22,7 @@ def batches(items: Iterable[Item], count: int, size: Callable[[Item], int] = lam
         yield batch
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     executor: Executor, work: Callable[[Item], Result], items: Iterable[Item], count: int, size: Callable[[Item], int]
 ) -> Iterator[Result]:
     """`executor.map`, with no more than `count` items or about `AHEAD_BYTES` in flight."""

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from annotationlib import Format
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -36,7 +37,7 @@ def build(spec: str, **options: Any) -> Extractor:
     head = {key: options.pop(key) for key in ("pca", "bits") if key in options}
     plugin = _find(name)
     try:
-        inspect.signature(plugin).bind(**options)
+        inspect.signature(plugin, annotation_format=Format.STRING).bind(**options)
         if plugin.__init__ is Extractor.__init__ and options:
             raise TypeError(f"got an unexpected keyword argument {next(iter(options))!r}")
     except TypeError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from encdb.extractors.images import SIGNATURE_BYTES, image_format
 
-StrPath = str | os.PathLike[str]
+type StrPath = str | os.PathLike[str]
 
 # A file with one of these endings claims to be a photo, so if it is none it is damaged.
 _PHOTO_ENDINGS = frozenset(

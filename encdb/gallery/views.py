@@ -22,7 +22,7 @@ MAX_TILES = 200
 RESULTS = 120
 _PREVIEW_SIDE = 1600
 
-Reply = dict[str, Any]
+type Reply = dict[str, Any]
 
 
 def _filter(text: str) -> tuple[dict[str, Any] | None, list[str]]:
@@ -117,7 +117,7 @@ class Views:
                 image.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
                 image.save(out, "JPEG", quality=88)
                 picture = data_url(out.getvalue())
-        except (AccessError, ImageError):
+        except AccessError, ImageError:
             pass
         fields = [
             {"name": shown(name), "value": _readable(name, value), "filter": _same_as(name, value)}
@@ -149,6 +149,6 @@ def _same_as(name: str, value: Any) -> str | None:
     try:
         if value in parse_where([condition])["$and"][0][name]["$in"]:  # type: ignore[index]
             return shlex.quote(condition)
-    except (ValueError, KeyError):
+    except ValueError, KeyError:
         pass
     return None

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
@@ -15,7 +15,8 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.runtime import rtsys
 
-T = TypeVar("T")
+from encdb.machine import cores
+
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 _SOURCES = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 
@@ -70,10 +71,6 @@ def summation(function: Callable[..., Any]) -> Any:
     return routine(function, fastmath={"reassoc", "contract"})
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @cache
 def pool() -> ThreadPoolExecutor:
     # numba's own `parallel=True` kills forked children or aborts under two callers; `nogil` on threads does neither.
@@ -83,7 +80,7 @@ def pool() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=pool.cache_clear)
 
 
-def parallel(work: Callable[[Any], T], items: Iterable[Any], threads: int | None = None) -> list[T]:
+def parallel[T](work: Callable[[Any], T], items: Iterable[Any], threads: int | None = None) -> list[T]:
     """`work` of each item, in order, on up to `threads` threads, of which the caller's is one."""
     jobs = list(enumerate(items))
     if len(jobs) == 1:

@@ -13,7 +13,7 @@ from encdb.index.layout import padded
 from encdb.index.simd import at, at_most, least, load, lowest_bit, splat, store, total
 from encdb.index.space import Space
 
-Points = Callable[[np.ndarray], np.ndarray]
+type Points = Callable[[np.ndarray], np.ndarray]
 """The points of some rows, made on demand so that a large load never holds them all."""
 
 SAMPLE_PER_CLUSTER = 64

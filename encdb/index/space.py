@@ -37,7 +37,7 @@ class Space:
     signs: np.ndarray  # float32 (ROUNDS, width), each 1 or -1
 
     @classmethod
-    def fit(cls, metric: str, sample: np.ndarray, signs: np.ndarray) -> "Space":
+    def fit(cls, metric: str, sample: np.ndarray, signs: np.ndarray) -> Space:
         """The centre and scale of a sample of vectors, unmoved by outliers."""
         rows = sample.astype(np.float64)
         if metric == "cosine":
@@ -49,7 +49,7 @@ class Space:
         scale = np.sort(spread)[(len(spread) - 1) // 2] if len(spread) else np.linalg.norm(centre) or 1.0
         return cls(metric, centre, float(scale), signs)
 
-    def drift(self, other: "Space") -> float:
+    def drift(self, other: Space) -> float:
         """How far `other` lies from this space: its shift in units of its scale, or half their ratio's logarithm."""
         shift = float(np.linalg.norm(other.centre - self.centre)) / other.scale
         return max(shift, abs(np.log2(other.scale / self.scale)) / 2)
@@ -58,7 +58,7 @@ class Space:
     def width(self) -> int:
         return int(self.signs.shape[1])
 
-    def steps(self) -> tuple["Space", "Space"]:
+    def steps(self) -> tuple[Space, Space]:
         """This space without its rotation, which is most of a point's cost, and the rotation alone."""
         return replace(self, signs=self.signs[:0]), Space("l2", np.zeros(self.width), 1.0, self.signs)
 

@@ -33,7 +33,7 @@ class Tree:
         return _HEADER_BYTES + 4 * width
 
     @classmethod
-    def from_entries(cls, nodes: np.ndarray, entries: np.ndarray) -> "Tree":
+    def from_entries(cls, nodes: np.ndarray, entries: np.ndarray) -> Tree:
         size = int(nodes.max(initial=-1)) + 1
         tree = cls._blank(size, (entries.shape[1] - _HEADER_BYTES) // 4)
         tree.parent[nodes] = entries[:, :4].view("<i4")[:, 0]
@@ -43,7 +43,7 @@ class Tree:
         return tree
 
     @classmethod
-    def _blank(cls, size: int, width: int) -> "Tree":
+    def _blank(cls, size: int, width: int) -> Tree:
         centroids = np.zeros((size, width), np.float32)
         parent, level = np.full(size, -1, np.int32), np.full(size, -1, np.int8)
         return cls(parent, level, np.zeros(size, np.uint8), np.zeros(size, np.float32), centroids)
@@ -57,7 +57,7 @@ class Tree:
         centroids = self.centroids[nodes] if protected is None else protected
         return np.hstack([header, centroids.astype("<f4").view(np.uint8)])
 
-    def copy(self) -> "Tree":
+    def copy(self) -> Tree:
         return Tree(
             self.parent.copy(), self.level.copy(), self.remote.copy(), self.margins.copy(), self.centroids.copy()
         )
@@ -83,7 +83,7 @@ class Tree:
     def at_level(self, level: int) -> np.ndarray:
         return np.flatnonzero(self.level == level).astype(np.int32)
 
-    def differences(self, old: "Tree") -> np.ndarray:
+    def differences(self, old: Tree) -> np.ndarray:
         """The nodes that are new, gone or changed since `old`, which has no more numbers than this tree."""
         size = len(old.level)
         changed = self.level >= 0

@@ -11,20 +11,18 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from encdb.database import Database
 from encdb.errors import ExtractorError, ImageError, MissingExtraError
 from encdb.extractors import Extractor, decode, read_image
 from encdb.extractors.base import Extracted
-from encdb.extractors.pipeline import cores
 from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable, walk
+from encdb.machine import cores
 
-if TYPE_CHECKING:
-    from encdb.database import Database
-
-Progress = Callable[[str, int, int], None]
+type Progress = Callable[[str, int, int], None]
 
 FIT_SAMPLE = 2_000
 
@@ -65,7 +63,7 @@ class _Photo:
 
 
 def add(
-    db: "Database",
+    db: Database,
     paths: StrPath | Iterable[StrPath],
     *,
     metadata: Callable[[Path], Mapping[str, Any] | None] | None = None,
@@ -153,7 +151,7 @@ def _describe(path: Path) -> dict[str, Any]:
 
 @dataclass
 class _Run:
-    db: "Database"
+    db: Database
     roots: list[Path]
     base: Path | None
     metadata: Callable[[Path], Mapping[str, Any] | None] | None
@@ -249,13 +247,13 @@ def _why_unreadable(data: bytes) -> Exception:
 class _Writer:
     """Commits batches on a thread of its own, one at a time, while the next is being extracted."""
 
-    def __init__(self, db: "Database", extractor: Extractor) -> None:
+    def __init__(self, db: Database, extractor: Extractor) -> None:
         self._db, self._extractor, self._state = db, extractor, extractor.state
         self._thread = ThreadPoolExecutor(1, "encdb-write")
         self._commit: Future[None] | None = None
         self._begin()
 
-    def __enter__(self) -> "_Writer":
+    def __enter__(self) -> _Writer:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -18,10 +18,10 @@ with needs("langchain", "the LangChain vector store"):
 
 TEXT_FIELD = "page_content"
 
-Filter = dict[str, Any] | None
+type Filter = dict[str, Any] | None
 
 
-def _document(record: "encdb.Record | encdb.Hit") -> Document:
+def _document(record: encdb.Record | encdb.Hit) -> Document:
     metadata = dict(record.metadata)
     return Document(id=str(record.id), page_content=metadata.pop(TEXT_FIELD, ""), metadata=metadata)
 
@@ -32,13 +32,13 @@ class EncdbVectorStore(VectorStore):
     `filter` is encdb's `where`, and searches also take `probes`, `exact` and `max_distance`. Scores are distances.
     """
 
-    def __init__(self, db: "encdb.Database", embedding: Embeddings) -> None:
+    def __init__(self, db: encdb.Database, embedding: Embeddings) -> None:
         if db.id_type is int:
             raise ValueError("LangChain's ids are strings, and this database's are integers")
         self.db, self._embedding = db, embedding
 
     @classmethod
-    def open(cls, location: Location, key: "encdb.Key", embedding: Embeddings, **settings: Any) -> Self:
+    def open(cls, location: Location, key: encdb.Key, embedding: Embeddings, **settings: Any) -> Self:
         """The store at a path or URL. If there is none, it is created with `settings`, as in `encdb.create`."""
         creating = ("dim", "metric", "scheme", "epsilon", "leaf_size")
         with suppress(encdb.DatabaseNotFoundError):
@@ -61,7 +61,7 @@ class EncdbVectorStore(VectorStore):
         metadatas: list[dict[str, Any]] | None = None,
         *,
         location: Location,
-        key: "encdb.Key",
+        key: encdb.Key,
         ids: list[str] | None = None,
         **settings: Any,
     ) -> Self:
@@ -114,7 +114,7 @@ class EncdbVectorStore(VectorStore):
     def get_by_ids(self, ids: Sequence[str], /) -> list[Document]:
         return list(map(_document, self._present(self.db.get_many, ids)))
 
-    def _search(self, vector: Any, k: int, filter: Filter = None, **effort: Any) -> "encdb.Hits":
+    def _search(self, vector: Any, k: int, filter: Filter = None, **effort: Any) -> encdb.Hits:
         effort = {name: effort[name] for name in effort.keys() - {"fetch_k", "lambda_mult", "score_threshold"}}
         return self.db.search(vector, k, where=filter or None, **effort)
 

@@ -20,7 +20,7 @@ DEFAULT_PORT = 8470
 MAX_CONNECTIONS = 1000
 SHUTDOWN_SECONDS = 30
 
-File = str | os.PathLike[str]
+type File = str | os.PathLike[str]
 
 
 def _listen(host: str, port: int) -> socket.socket:

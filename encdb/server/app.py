@@ -7,7 +7,7 @@ import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
@@ -15,6 +15,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from encdb.errors import DatabaseNotFoundError, EncdbError, IntegrityError, StorageError
+from encdb.machine import cores
 from encdb.server.keeper import Keeper
 from encdb.server.ranker import Ranker
 from encdb.server.tokens import Tokens
@@ -27,8 +28,7 @@ access_log = logging.getLogger("encdb.server.access")
 
 # A request whose body stops arriving for this many seconds is refused.
 STALL = 30.0
-Result = TypeVar("Result")
-Handler = Callable[[Request, bytes], Awaitable["Response | NamedTuple | bytes | None"]]
+type Handler = Callable[[Request, bytes], Awaitable[Response | NamedTuple | bytes | None]]
 
 
 class _RefusedError(Exception):
@@ -49,7 +49,7 @@ async def _body(request: Request, limit: int) -> bytes:
                     raise too_large
                 chunks.append(chunk)
                 patience.reschedule(asyncio.get_running_loop().time() + STALL)
-    except (TimeoutError, ClientDisconnect):
+    except TimeoutError, ClientDisconnect:
         raise _RefusedError(408, "StorageError", "the request stopped arriving") from None
     return b"".join(chunks)
 
@@ -80,7 +80,7 @@ class _Service:
         # Each kind of work has its own threads, so that none can starve another, and memory stays bounded.
         self._reading = ThreadPoolExecutor(32 if keeper.store.remote else 4, "encdb-read")
         self._writing = ThreadPoolExecutor(4, "encdb-write")
-        self._ranking = ThreadPoolExecutor(os.cpu_count() or 1, "encdb-rank")
+        self._ranking = ThreadPoolExecutor(cores(), "encdb-rank")
 
     def routes(self) -> list[Route]:
         small, large = wire.MAX_SMALL_BYTES, wire.MAX_BODY_BYTES
@@ -125,7 +125,7 @@ class _Service:
         return Route(f"/v1/{name}", endpoint, methods=[method])
 
     @staticmethod
-    async def _on(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
+    async def _on[Result](pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     async def _health(self, request: Request) -> Response:

@@ -26,7 +26,7 @@ class Ranker:
         if model is not None and not os.path.exists(model):
             raise ValueError(f"there is no model at {model}")
 
-    def _host(self) -> "Host":
+    def _host(self) -> Host:
         from encdb.host import Host
 
         with self._opening:

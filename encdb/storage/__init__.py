@@ -8,7 +8,7 @@ from encdb.extras import needs
 from encdb.storage.base import Store
 from encdb.storage.local import LocalStore
 
-Location = str | os.PathLike[str]
+type Location = str | os.PathLike[str]
 
 
 def url_scheme(location: Location) -> str | None:

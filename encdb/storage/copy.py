@@ -13,7 +13,7 @@ BATCH_BYTES = 16 << 20
 # A copy that loses blocks to a writer goes on from the newer version, keeping what it has. It does so this often.
 PASSES = 20
 
-Progress = Callable[[int, int], None]
+type Progress = Callable[[int, int], None]
 
 
 class Copied(NamedTuple):

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import lmdb
 import lmdb.verify
@@ -25,7 +25,6 @@ from encdb.errors import (
     StorageError,
 )
 
-T = TypeVar("T")
 DATA, COMPACTED, READER_TABLE = "data.mdb", "compacted.mdb", "lock.mdb"
 OPEN_LOCK, WRITE_LOCK, COMMITS = "open.lock", "write.lock", "commits.lock"
 OWN_FILES = {DATA, COMPACTED, READER_TABLE, OPEN_LOCK, WRITE_LOCK, COMMITS}
@@ -70,7 +69,7 @@ def _shared_integer(path: Path) -> memoryview:
     with open(os.open(path, os.O_CREAT | os.O_RDWR, 0o600), "r+b") as file:
         file.truncate(8)
         _reserve(path)
-        return memoryview(mmap.mmap(file.fileno(), 8)).cast("q")
+        return memoryview(mmap.mmap(file.fileno(), 8, trackfd=False)).cast("q")
 
 
 class Environment:
@@ -87,8 +86,8 @@ class Environment:
     no variable outside `_mutex` and `_updating`, and a fork waits for both.
     """
 
-    _all: ClassVar[dict[tuple[int, int], "Environment"]] = {}
-    _unused: ClassVar[deque["Environment"]] = deque()
+    _all: ClassVar[dict[tuple[int, int], Environment]] = {}
+    _unused: ClassVar[deque[Environment]] = deque()
     _registry = threading.Lock()
     _forking = ExitStack()
 
@@ -128,7 +127,7 @@ class Environment:
         cls._registry = threading.Lock()
 
     @classmethod
-    def acquire(cls, location: str, handle: int, *, create: bool) -> "Environment":
+    def acquire(cls, location: str, handle: int, *, create: bool) -> Environment:
         """The folder's environment, which stays open until each `handle` is released."""
         folder = Path(location).resolve()
         try:
@@ -292,12 +291,12 @@ class Environment:
             if DATA in self._files:
                 fcntl.flock(self._files[DATA], fcntl.LOCK_UN)
 
-    def _view(self, work: "Callable[[lmdb.Transaction[Any]], T]", buffers: bool) -> T:
+    def _view[T](self, work: Callable[[lmdb.Transaction[Any]], T], buffers: bool) -> T:
         self._connect()
         with self._turn(fcntl.LOCK_SH) if self._read_only else nullcontext(), self._begin(buffers) as txn:
             return work(txn)
 
-    def view(self, work: "Callable[[lmdb.Transaction[Any]], T]", *, buffers: bool = False) -> T:
+    def view[T](self, work: Callable[[lmdb.Transaction[Any]], T], *, buffers: bool = False) -> T:
         """`work` of a read transaction, which it must not keep."""
         with self._mutex:
             try:
@@ -311,7 +310,7 @@ class Environment:
     def get_many(self, keys: list[bytes]) -> list[bytes | None]:
         """Each key's latest value, or else one that a pin keeps."""
 
-        def read(txn: "lmdb.Transaction[Any]") -> list[bytes | None]:
+        def read(txn: lmdb.Transaction[Any]) -> list[bytes | None]:
             values = [txn.get(key) for key in keys]
             for pin in self._pins.values():
                 values = [value or pin.get(key) for key, value in zip(keys, values, strict=True)]

@@ -7,7 +7,7 @@ takes much more memory than the message itself.
 import struct
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 import msgpack
 
@@ -120,14 +120,11 @@ class Failure(NamedTuple):
     message: str
 
 
-Message = TypeVar("Message", bound=NamedTuple)
-
-
 def encode(message: NamedTuple) -> bytes:
     return msgpack.packb(message._asdict())
 
 
-def decode(kind: type[Message], body: bytes | bytearray) -> Message:
+def decode[Message: NamedTuple](kind: type[Message], body: bytes | bytearray) -> Message:
     """Raises `WireError` unless `body` holds exactly the fields of `kind`, each of its type."""
     maps: list[dict[Any, Any]] = []
 
@@ -141,7 +138,7 @@ def decode(kind: type[Message], body: bytes | bytearray) -> Message:
         fields = msgpack.unpackb(
             body, object_hook=only_map, max_map_len=len(kind._fields), max_array_len=0, max_ext_len=0, max_str_len=4096
         )
-    except (ValueError, TypeError, msgpack.UnpackException):
+    except ValueError, TypeError, msgpack.UnpackException:
         raise WireError(f"the {kind.__name__} message is not a flat msgpack map") from None
     if not isinstance(fields, dict) or fields.keys() != set(kind._fields):
         raise WireError(f"a {kind.__name__} message has the fields {', '.join(kind._fields)}")

@@ -8,6 +8,7 @@ from PIL import Image
 
 from encdb import ExtractorError, FormatVersionError, ImageError
 from encdb.extractors import build, pipeline, read_image, restore
+from encdb.machine import cores
 from tests.photos import Swatch, photo
 
 PHOTOS = [photo(seed) for seed in range(40)]
@@ -66,7 +67,7 @@ def test_a_scan_keeps_order_past_damage_and_reads_little_ahead():
     endless = (b"junk" if next(taken) % 5 == 3 else PHOTOS[0] for _ in count())
     rows = list(islice(Swatch().scan(endless), 10))
     assert [n for n, row in enumerate(rows) if isinstance(row, ImageError)] == [3, 8]
-    assert next(taken) <= 3 * max(Swatch.batch_size, pipeline.cores())
+    assert next(taken) <= 3 * max(Swatch.batch_size, cores())
 
 
 def test_large_files_shorten_the_read_ahead():

@@ -11,7 +11,7 @@ import pytest
 from encdb import ExtractorError
 from encdb.extractors import build
 from encdb.presets import PRESETS
-from tests.photos import photo
+from tests.photos import Swatch, photo
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "plugins.md").read_text()
 PLUGIN = "\n".join(re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL))
@@ -109,3 +109,12 @@ def test_the_core_searches_vectors_and_names_each_missing_extra(tmp_path):
     """
     assert run(script, tmp_path) == ["y", "[vision]", "[vision]", "[heic]"]
     assert not (tmp_path / "photos").exists()
+
+
+def test_a_plugin_may_annotate_with_names_that_only_a_type_checker_imports(monkeypatch):
+    class Typed(Swatch):
+        def __init__(self, palette: Palette = None):  # noqa: F821
+            super().__init__()
+
+    monkeypatch.setattr("encdb.extractors.registry._find", lambda name: Typed)
+    assert type(build("typed,palette=web")) is Typed

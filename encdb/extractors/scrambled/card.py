@@ -14,7 +14,7 @@ from encdb.errors import ExtractorError, FormatVersionError
 MODEL_FORMAT = 1
 _MAX_HEADER_BYTES = 16 << 20
 
-ModelSource = str | os.PathLike[str] | bytes
+type ModelSource = str | os.PathLike[str] | bytes
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Card:
     probe: list[float]
     check: str = ""
 
-    def signed(self, secret: bytes) -> "Card":
+    def signed(self, secret: bytes) -> Card:
         fields = json.dumps(asdict(replace(self, check="")), sort_keys=True)
         return replace(self, check=derive(secret, b"card" + fields.encode()).hex())
 
@@ -41,7 +41,7 @@ class Card:
         return {"encdb": json.dumps({"format": MODEL_FORMAT, **asdict(self)})}
 
     @classmethod
-    def read(cls, model: ModelSource) -> "Card":
+    def read(cls, model: ModelSource) -> Card:
         with open_model(model) as file:
             size = int.from_bytes(file.read(8), "little")
             header = file.read(size) if size <= _MAX_HEADER_BYTES else b""
@@ -50,7 +50,7 @@ class Card:
             if fields.pop("format") > MODEL_FORMAT:
                 raise FormatVersionError(f"{model_name(model)} was trained by a newer encdb")
             return cls(**fields)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        except ValueError, KeyError, TypeError, AttributeError, RecursionError:
             raise ExtractorError(f"{model_name(model)} is not a model that `encdb train` wrote") from None
 
 

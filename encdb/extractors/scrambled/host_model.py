@@ -17,11 +17,11 @@ _BATCH = 32
 class HostModel:
     """Turns scrambled photos into vectors, and keeps nothing. Threads may share it."""
 
-    def __init__(self, network: "Network") -> None:
+    def __init__(self, network: "Network") -> None:  # noqa: UP037
         self.network = network
 
     @classmethod
-    def load(cls, model: ModelSource, device: str | None = None) -> "HostModel":
+    def load(cls, model: ModelSource, device: str | None = None) -> HostModel:
         """Raises `ExtractorError` for a file that `train` did not write, or a damaged one."""
         card = Card.read(model)
         from encdb.extractors.scrambled.weights import load_network

@@ -138,5 +138,5 @@ def read_checkpoint(path: Path) -> tuple[dict[str, str], dict[str, torch.Tensor]
         with safetensors.safe_open(path, "pt") as file:
             facts = {name: file.metadata()[name] for name in ("run", "salt", "epochs_done")}
             return facts, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError):
+    except safetensors.SafetensorError, KeyError, TypeError:
         raise ValueError(f"{path} is damaged or is not a checkpoint: delete it to start afresh") from None

@@ -27,7 +27,7 @@ SMALL_DENSENET: dict[str, Any] = {"growth_rate": 16, "block_config": (2, 4, 4, 4
 TRAINING_BLOCKS_PER_GRID = 3
 COSINE_SCALE = 16
 
-Encrypt = Callable[[np.ndarray], np.ndarray]
+type Encrypt = Callable[[np.ndarray], np.ndarray]
 
 
 class Network(nn.Module):

@@ -16,9 +16,9 @@ from encdb.crypto.primitives import derive
 from encdb.errors import ImageError
 from encdb.extractors.images import ImageSource, decode, read_image
 from encdb.extractors.options import whole_number
-from encdb.extractors.pipeline import cores
 from encdb.extractors.scrambled.client import Scrambled, cipher_secret, from_model, untrained
 from encdb.extractors.scrambled.labels import labelled_photos
+from encdb.machine import cores
 
 _UNREADABLE_SHOWN = 5
 

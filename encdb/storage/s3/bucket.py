@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from obstore import exceptions
@@ -31,11 +31,8 @@ _CREDENTIALS = (
 )
 _DENIED = (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError)
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-def _start(work: Callable[..., Result], *arguments: Any) -> Future[Result]:
+def _start[Result](work: Callable[..., Result], *arguments: Any) -> Future[Result]:
     try:
         return _THREADS.submit(work, *arguments)
     except RuntimeError:  # pools take no work once the main thread has ended, as in an exit handler
@@ -154,7 +151,7 @@ class Bucket:
         with self._requesting():
             try:
                 return store.put(path, data, mode={"e_tag": tag} if tag else "create")["e_tag"]
-            except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
+            except exceptions.PreconditionError, exceptions.AlreadyExistsError:
                 return None
 
     def check_conditional_writes(self) -> None:
@@ -180,7 +177,7 @@ class Bucket:
             with self._requesting():
                 self._store.delete(doomed)
 
-    def map(self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    def map[Item, Result](self, work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Make requests side by side."""
         self._check_usable()
         if len(items) < 2:

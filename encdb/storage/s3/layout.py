@@ -99,11 +99,11 @@ class Head:
     history: bytes = b""
     tag: str | None = None
 
-    def followed_by(self, root: bytes | None, tables: Sequence[int], recent: np.ndarray) -> "Head":
+    def followed_by(self, root: bytes | None, tables: Sequence[int], recent: np.ndarray) -> Head:
         history = (self.history + secrets.token_bytes(COMMIT_ID_BYTES))[-HISTORY * COMMIT_ID_BYTES :]
         return Head(root, tuple(tables), recent, self.sequence + 1, history)
 
-    def descends_from(self, earlier: "Head") -> bool | None:
+    def descends_from(self, earlier: Head) -> bool | None:
         """Whether `earlier` is this head or one before it; None if the history does not tell."""
         end = len(self.history) - (self.sequence - earlier.sequence) * COMMIT_ID_BYTES
         if not COMMIT_ID_BYTES <= end <= len(self.history):
@@ -117,7 +117,7 @@ class Head:
         )
 
     @classmethod
-    def parse(cls, data: bytes, tag: str | None, what: str) -> "Head":
+    def parse(cls, data: bytes, tag: str | None, what: str) -> Head:
         try:
             match msgpack.unpackb(_checked(data, what), max_array_len=64, max_map_len=64):
                 case [int(version), *_] if version > FORMAT:
@@ -125,6 +125,6 @@ class Head:
                 case [int(), bytes() | None as root, bytes(tables), bytes(recent), int(sequence), bytes(history)]:
                     ids = tuple(np.frombuffer(tables, "<u8").tolist())
                     return cls(root, ids, _entries(recent, what), sequence, history, tag)
-        except (ValueError, msgpack.UnpackException):
+        except ValueError, msgpack.UnpackException:
             pass
         raise IntegrityError(f"{what} is damaged")

@@ -41,7 +41,7 @@ class _Table(NamedTuple):
     dropped: np.ndarray
 
     @classmethod
-    def of(cls, entries: np.ndarray) -> "_Table":
+    def of(cls, entries: np.ndarray) -> _Table:
         live = entries["dropped"] == 0
         return cls(entries, int(entries["size"][live].sum()), entries[["size", "dropped"]][~live])
 
@@ -51,7 +51,7 @@ class _SupersededError(ConflictError):
 
 
 class _S3Transaction(Transaction):
-    def __init__(self, store: "S3Store", bucket: Bucket) -> None:
+    def __init__(self, store: S3Store, bucket: Bucket) -> None:
         self._store, self._bucket = store, bucket
         self._base = store.head()
         self.root = self._base.root
@@ -128,7 +128,7 @@ class _S3Transaction(Transaction):
         uploaded, self.upload.paths = self.upload.paths, []
         try:
             self._store.adopt(self._swap(self._base.followed_by(root, ids, recent)), self._written)
-        except (ConflictError, AccessError):
+        except ConflictError, AccessError:
             self.upload.paths = uploaded
             raise
 
