@@ -9,6 +9,7 @@ import encdb
 from encdb.cli.options import PATH, SCHEMES, key_option, location_argument, open_database, with_database
 from encdb.cli.output import note, progress, say
 from encdb.cli.passphrases import CURRENT, NEW, can_prompt, choose, save_new, unlock
+from encdb.paths import mode_at
 from encdb.text import counted
 
 bare_option = click.option("--no-passphrase", "bare", is_flag=True, help="Write the key file with no passphrase.")
@@ -74,7 +75,7 @@ def rotate(location: str, new_keyfile: Path, key_file: Path | None, scheme: str 
         raise ValueError(f"{new_keyfile} is inside the database; keep the key apart from the data")
     old, old_passphrase = unlock(key_file)
     old.derive("rotate")  # a grant raises here, before any file is made
-    new = _durable_key(new_keyfile, old_passphrase) if new_keyfile.exists() else None
+    new = _durable_key(new_keyfile, old_passphrase) if mode_at(new_keyfile) else None
     try:
         db = open_database(location, old)
     except encdb.WrongKeyError:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import tempfile
 import unicodedata
 from pathlib import Path
@@ -13,6 +14,7 @@ from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
 from encdb.crypto.primitives import KEY_BYTES, derive
 from encdb.errors import FormatVersionError, IntegrityError, WrongKeyError
+from encdb.paths import mode_at
 
 VERSION = 1
 COST = {"memory_cost": 1 << 16, "iterations": 3, "lanes": 4}  # RFC 9106's second choice; memory is in KiB
@@ -59,7 +61,7 @@ def write(path: StrPath, secret: bytes, passphrase: str | None, *, overwrite: bo
         secret = _cipher(passphrase, salt, COST).encrypt(NONCE, secret, None)
     fields["secret"] = secret.hex()
     target = Path(path).resolve() if overwrite else Path(path)
-    if not target.parent.is_dir():
+    if not stat.S_ISDIR(mode_at(target.parent)):
         raise FileNotFoundError(f"cannot write {path}: its folder does not exist")
     descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import stat
 import threading
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from encdb.errors import ExtractorError
 from encdb.extras import needs
+from encdb.paths import mode_at
 
 with needs("vision", "this extractor"):
     import huggingface_hub
@@ -86,7 +88,7 @@ def pick_device(name: str | None = None) -> torch.device:
 
 def _in_folder(name: str, folder: Path) -> Path:
     for file in (folder / name / _WEIGHTS_FILE, folder / _WEIGHTS_FILE):
-        if file.is_file():
+        if stat.S_ISREG(mode_at(file)):
             return file
     raise ExtractorError(f"no weights for {name}: {folder} holds neither {name}/{_WEIGHTS_FILE} nor {_WEIGHTS_FILE}")
 

@@ -21,6 +21,7 @@ from encdb.extractors import Extractor, decode, read_image
 from encdb.extractors.base import Extracted
 from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable, walk
 from encdb.machine import cores
+from encdb.paths import mode_at
 
 type Progress = Callable[[str, int, int], None]
 
@@ -86,7 +87,7 @@ def add(
     roots = [locate(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     base = None if relative_to is None else Path(relative_to).resolve()
     for root in roots:
-        if not root.exists():
+        if not mode_at(root):
             raise FileNotFoundError(errno.ENOENT, "no such file or folder", str(root))
         if base is not None and not root.is_relative_to(base):
             raise ValueError(f"{root} is not inside {base}")

@@ -4,6 +4,7 @@ import errno
 import fcntl
 import mmap
 import os
+import stat
 import threading
 from array import array
 from collections import deque
@@ -24,6 +25,7 @@ from encdb.errors import (
     IntegrityError,
     StorageError,
 )
+from encdb.paths import mode_at
 
 DATA, COMPACTED, READER_TABLE = "data.mdb", "compacted.mdb", "lock.mdb"
 OPEN_LOCK, WRITE_LOCK, COMMITS = "open.lock", "write.lock", "commits.lock"
@@ -135,7 +137,7 @@ class Environment:
                 if folder.is_file() or (folder.is_dir() and not set(os.listdir(folder)) <= OWN_FILES):
                     raise DatabaseExistsError(f"{location} exists and holds other data; choose a new path")
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            elif not (folder / DATA).is_file():
+            elif not stat.S_ISREG(mode_at(folder / DATA)):
                 raise DatabaseNotFoundError(f"there is no database at {location}")
             found = folder.stat()
             identity = found.st_dev, found.st_ino

@@ -14,6 +14,7 @@ from encdb.extractors.scrambled.networks import COSINE_SCALE, NETWORKS
 from encdb.extractors.scrambled.training import Progress, Run, write_whole
 from encdb.extractors.scrambled.weights import dump_network, portable
 from encdb.extras import needs
+from encdb.paths import mode_at
 
 with needs("vision", "training"):
     import safetensors.torch
@@ -115,7 +116,7 @@ class Loop:
 
     def _resume(self) -> int:
         """The number of epochs already done."""
-        if self.run.checkpoint is None or not self.run.checkpoint.exists():
+        if self.run.checkpoint is None or not mode_at(self.run.checkpoint):
             return 0
         facts, tensors = read_checkpoint(self.run.checkpoint)
         if facts["run"] != self.identity:

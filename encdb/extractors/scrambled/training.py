@@ -19,6 +19,7 @@ from encdb.extractors.options import whole_number
 from encdb.extractors.scrambled.client import Scrambled, cipher_secret, from_model, untrained
 from encdb.extractors.scrambled.labels import labelled_photos
 from encdb.machine import cores
+from encdb.paths import mode_at
 
 _UNREADABLE_SHOWN = 5
 
@@ -96,7 +97,7 @@ class Run:
     def saved_salt(self) -> str | None:
         from encdb.extractors.scrambled.loop import read_checkpoint
 
-        return read_checkpoint(self.checkpoint)[0]["salt"] if self.checkpoint and self.checkpoint.exists() else None
+        return read_checkpoint(self.checkpoint)[0]["salt"] if self.checkpoint and mode_at(self.checkpoint) else None
 
     def train(self, secret: bytes, salt: str) -> bytes:
         """The bytes of the model file."""
