@@ -96,7 +96,7 @@ class FaissFastScan(Faiss):
         return f"IVF{2 ** round(np.log2(2 * self.rows**0.5))},PQ{self.dim // 2}x4fs,RFlat"
 
     def variants(self, k: int) -> Iterator[object]:
-        yield from (2, 3, 5, 8, 16)
+        yield from (2, 3, 5, 8, 16, 32, 64)
 
     def set(self, variant: object, effort: int, k: int) -> None:
         import faiss
