@@ -2,8 +2,10 @@
 
 import os
 
+type StrPath = str | os.PathLike[str]
 
-def mode_at(path: str | os.PathLike[str]) -> int:
+
+def mode_at(path: StrPath) -> int:
     """The file's mode, or 0 if there is none. Unlike `Path.exists`, this raises any other cause, such as permission."""
     try:
         return os.stat(path).st_mode

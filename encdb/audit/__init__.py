@@ -10,11 +10,12 @@ import numpy as np
 from encdb.audit.attacks import chance, grouping
 from encdb.audit.findings import Finding, table
 from encdb.audit.photos import scrambled_findings
-from encdb.audit.sample import LEAST_ROWS, Labels, StrPath, load
+from encdb.audit.sample import LEAST_ROWS, Labels, load
 from encdb.audit.schemes import scheme_findings
 from encdb.crypto.keys import SCHEMES
 from encdb.extractors import Extractor
 from encdb.inputs import whole_number
+from encdb.paths import StrPath
 
 __all__ = ["Finding", "audit", "table"]
 

@@ -15,11 +15,11 @@ from encdb.errors import ImageError
 from encdb.extractors import Extractor, build, decode, read_image
 from encdb.extractors.projection import unit
 from encdb.extractors.scrambled.labels import find_photos, labelled_photos, read_text
+from encdb.paths import StrPath
 
 LEAST_ROWS = 40
 _PHOTO_SIDE = 128
 
-type StrPath = str | os.PathLike[str]
 type Labels = StrPath | Sequence[Any] | np.ndarray | None
 
 

@@ -14,15 +14,13 @@ from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
 
 from encdb.crypto.primitives import KEY_BYTES, derive
 from encdb.errors import FormatVersionError, IntegrityError, WrongKeyError
-from encdb.paths import mode_at
+from encdb.paths import StrPath, mode_at
 
 VERSION = 1
 COST = {"memory_cost": 1 << 16, "iterations": 3, "lanes": 4}  # RFC 9106's second choice; memory is in KiB
 MAX_COST = {"memory_cost": 1 << 21, "iterations": 16, "lanes": 16}
 MAX_FILE_BYTES = 1 << 14
 NONCE = bytes(12)  # each wrapping key comes from a fresh salt and is used once
-
-type StrPath = str | os.PathLike[str]
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from encdb.extractors.images import SIGNATURE_BYTES, image_format
-
-type StrPath = str | os.PathLike[str]
+from encdb.paths import StrPath
 
 # A file with one of these endings claims to be a photo, so if it is none it is damaged.
 _PHOTO_ENDINGS = frozenset(

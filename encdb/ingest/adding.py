@@ -19,9 +19,9 @@ from encdb.database import Database
 from encdb.errors import ExtractorError, ImageError, MissingExtraError
 from encdb.extractors import Extractor, decode, read_image
 from encdb.extractors.base import Extracted
-from encdb.extractors.walk import StrPath, is_photo, locate, name_of, printable, walk
+from encdb.extractors.walk import is_photo, locate, name_of, printable, walk
 from encdb.machine import cores
-from encdb.paths import mode_at
+from encdb.paths import StrPath, mode_at
 
 type Progress = Callable[[str, int, int], None]
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from encdb.errors import StorageError
 from encdb.extras import needs
+from encdb.paths import StrPath
 from encdb.storage import Location
 from encdb.storage.remote import is_loopback
 
@@ -19,8 +20,6 @@ DEFAULT_PORT = 8470
 # Past this many connections, requests get a 503, which clients retry.
 MAX_CONNECTIONS = 1000
 SHUTDOWN_SECONDS = 30
-
-type File = str | os.PathLike[str]
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -34,7 +33,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _check_transport(host: str, port: int, tls_cert: File | None, tls_key: File | None, allow_http: bool) -> None:
+def _check_transport(host: str, port: int, tls_cert: StrPath | None, tls_key: StrPath | None, allow_http: bool) -> None:
     if not 0 <= port <= 65535:
         raise ValueError(f"a port is 0 to 65535, not {port}")
     if tls_cert is not None:
@@ -58,8 +57,8 @@ def serve(
     port: int = DEFAULT_PORT,
     token: str | None = None,
     read_token: str | None = None,
-    tls_cert: File | None = None,
-    tls_key: File | None = None,
+    tls_cert: StrPath | None = None,
+    tls_key: StrPath | None = None,
     allow_http: bool = False,
     access_log: bool = False,
     **options: Any,
