@@ -6,9 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +15,7 @@ from PIL import Image
 
 import encdb
 from bench.datasets import CACHE
+from bench.worker import apart
 from encdb.extractors import build
 from encdb.extractors.neural import DINOV2
 from encdb.ingest import add
@@ -102,11 +101,6 @@ def ours(folder: Path, weights: str | None, spec: str) -> tuple[float, float]:
     if report.added != len(os.listdir(folder)):
         raise RuntimeError(f"not every file was added: {report}")
     return seconds, peak / 1e6
-
-
-def apart(work, *arguments):
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def main(arguments: list[str]) -> None:

@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from bench import datasets
 from bench.contenders import CONTENDERS, Contender
-from bench.worker import Worker
+from bench.worker import Worker, apart
 
 ROUNDS = 5
 _contender: Contender
@@ -116,8 +115,7 @@ def speed(setting: Setting, k: int, mode: str) -> float:
 
 
 def build(name: str, dataset: str, data: Path) -> dict[str, float]:
-    with closing(Worker(CONTENDERS[name].python)) as worker:
-        return worker.call(_build, name, dataset, data)
+    return apart(_build, name, dataset, data, python=CONTENDERS[name].python)
 
 
 class Runner(Worker):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,12 @@ class Worker:
     def close(self) -> None:
         self._pipe.close()
         self._process.wait()
+
+
+def apart(work: Callable[..., Any], *arguments: object, python: Path = Path(sys.executable)) -> Any:
+    """`work` in a new process, which starts with nothing loaded."""
+    with closing(Worker(python)) as worker:
+        return worker.call(work, *arguments)
 
 
 def _serve(pipe: Connection) -> None:
