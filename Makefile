@@ -18,9 +18,10 @@ lint: .venv/dev
 bench: .venv/bench
 	$(BIN)/python -m bench search
 
-# ScaNN has no build past Python 3.13: make scann PYTHON=python3.13
+# ScaNN has no build past Python 3.13.
+scann: PYTHON = python3.13
 scann:
-	$(PYTHON) -m venv .venv/scann
+	$(PYTHON) -m venv --clear .venv/scann
 	.venv/scann/bin/pip install --quiet "scann>=1.4.2" "threadpoolctl>=3.8"
 
 # One marker for each extra that is installed.

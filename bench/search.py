@@ -63,7 +63,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--json", type=Path)
     options = parser.parse_args(arguments)
     if "scann" in options.only and not CONTENDERS["scann"].python.exists():
-        print("ScaNN is left out. To set it up: make scann PYTHON=python3.13")
+        print("ScaNN is left out. `make scann` sets it up, with Python 3.13.")
         options.only.remove("scann")
     report: dict[str, Any] = {}
     curves = {}
